@@ -1,0 +1,116 @@
+"""The C kernels. They compute in float32, and give a row the same bits in any batch."""
+
+import torch
+from torch import Tensor
+
+import specray_kernels.cpu._native as native
+from specray_kernels.cpu.arena import Arena
+from specray_kernels.interface import Heads, Matrix, Ragged
+from specray_kernels.reference import ReferenceOps
+
+PANEL = 16  # outputs that are stored, and computed, side by side
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # enum format in kernels.h
+
+
+class CpuOps(ReferenceOps):
+    def __init__(self, num_threads: int, portable: bool = False) -> None:
+        super().__init__()
+        self._avx2 = not portable and native.has_avx2()
+        self.name = "avx2" if self._avx2 else "portable"
+        self._arena = Arena()
+        native.set_num_threads(num_threads)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        num_outputs, num_inputs = weight.shape
+        if num_outputs % PANEL:
+            weight = torch.cat([weight, weight.new_zeros(-num_outputs % PANEL, num_inputs)])
+        panels = weight.unflatten(0, (-1, PANEL)).transpose(1, 2)  # [panels, inputs, PANEL]
+        data = self._arena.empty(panels.shape, weight.dtype).copy_(panels)
+        return Matrix(data, num_outputs, num_inputs, None if bias is None else bias.float())
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        num_rows = x.shape[0]
+        out = x.new_empty(num_rows, matrix.num_outputs)
+        native.linear(
+            self._avx2,
+            out.data_ptr(),
+            x.data_ptr(),
+            matrix.data.data_ptr(),
+            _FORMATS[matrix.data.dtype],
+            num_rows,
+            matrix.num_outputs,
+            matrix.num_inputs,
+        )
+        return out if matrix.bias is None else out.add_(matrix.bias)
+
+    def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        inside = ids.clamp(0, matrix.num_outputs - 1)
+        return matrix.data[inside // PANEL, :, inside % PANEL].float() * (inside == ids)[:, None]
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        native.add_rms_norm(
+            self._avx2,
+            out.data_ptr(),
+            x.data_ptr(),
+            residual.data_ptr(),
+            weight.data_ptr(),
+            eps,
+            *x.shape,
+        )
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        num_rows, both = gate_up.shape
+        out = gate_up.new_empty(num_rows, both // 2)
+        native.silu_mul(self._avx2, out.data_ptr(), gate_up.data_ptr(), num_rows, both // 2)
+        return out
+
+    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+        native.rope_store(
+            self._avx2,
+            _describe(qkv, heads, cache),
+            heads.cos_sin.data_ptr(),
+            0 if heads.qk_norm is None else heads.qk_norm.data_ptr(),
+            heads.eps,
+            ragged.positions.data_ptr(),
+            ragged.slots.data_ptr(),
+            qkv.shape[0],
+        )
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
+        out = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
+        native.attention(
+            self._avx2,
+            _describe(qkv, heads, cache),
+            out.data_ptr(),
+            ragged.query_starts.data_ptr(),
+            ragged.context_lens.data_ptr(),
+            ragged.block_starts.data_ptr(),
+            ragged.block_ids.data_ptr(),
+            ragged.context_lens.numel(),
+            heads.window,
+        )
+        return out
+
+    def truncate(
+        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+    ) -> None:
+        pointers = (x.data_ptr() for x in (logits, temperature, top_k, top_p, min_p))
+        native.truncate(self._avx2, *pointers, *logits.shape)
+
+    def sample(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
+    ) -> tuple[Tensor, Tensor]:
+        scores = torch.empty_like(temperature)
+        ids = torch.empty_like(temperature, dtype=torch.int32)
+        pointers = (x.data_ptr() for x in (scores, ids, logits, temperature, keys))
+        native.sample(self._avx2, *pointers, *logits.shape, first_id)
+        return scores, ids
+
+
+def _describe(qkv: Tensor, heads: Heads, cache: Tensor) -> tuple[int, ...]:
+    """`struct layer` of kernels.h."""
+    _, num_blocks, num_kv_heads, block_size, head_dim = cache.shape
+    sizes = heads.num_heads, num_kv_heads, head_dim, num_blocks, block_size
+    return qkv.data_ptr(), cache.data_ptr(), *sizes

@@ -1,0 +1,74 @@
+/* The Python module. It trusts its caller, CpuOps, for shapes and addresses. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include "pool.h"
+
+static int avx2_available(void) {
+#ifdef __x86_64__
+    /* Every processor with these two also has F16C. */
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+    return 0;
+#endif
+}
+
+static const struct kernels *choose(int avx2) {
+#ifdef __x86_64__
+    if (avx2) return &avx2_kernels;
+#endif
+    return &portable_kernels;
+}
+
+/* Defines the Python function `op(avx2, *fields)`, which fills `struct op` and runs it without the
+ * GIL. Addresses are read as "n", an integer of a pointer's size. */
+#define BIND(op, format, ...)                                                   \
+    static PyObject *py_##op(PyObject *module, PyObject *args) {                \
+        int avx2;                                                               \
+        struct op job;                                                          \
+        if (!PyArg_ParseTuple(args, "p" format, &avx2, __VA_ARGS__)) return NULL; \
+        Py_BEGIN_ALLOW_THREADS choose(avx2)->op(&job);                          \
+        Py_END_ALLOW_THREADS Py_RETURN_NONE;                                    \
+    }
+
+#define LAYER_FORMAT "(nnnnnnn)"
+#define LAYER                                                                       \
+    &job.layer.qkv, &job.layer.cache, &job.layer.num_heads, &job.layer.num_kv_heads, \
+        &job.layer.head_dim, &job.layer.num_blocks, &job.layer.block_size
+
+BIND(linear, "nnninnn", &job.out, &job.x, &job.panels, &job.format, &job.num_rows,
+     &job.num_outputs, &job.num_inputs)
+BIND(add_rms_norm, "nnnnfnn", &job.out, &job.x, &job.residual, &job.weight, &job.eps,
+     &job.num_rows, &job.width)
+BIND(silu_mul, "nnnn", &job.out, &job.gate_up, &job.num_rows, &job.width)
+BIND(rope_store, LAYER_FORMAT "nnfnnn", LAYER, &job.cos_sin, &job.qk_norm, &job.eps,
+     &job.positions, &job.slots, &job.num_rows)
+BIND(attention, LAYER_FORMAT "nnnnnnn", LAYER, &job.out, &job.query_starts, &job.context_lens,
+     &job.block_starts, &job.block_ids, &job.num_requests, &job.window)
+BIND(truncate, "nnnnnnn", &job.logits, &job.temperature, &job.top_k, &job.top_p, &job.min_p,
+     &job.num_rows, &job.width)
+BIND(sample, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,
+     &job.num_rows, &job.width, &job.first_id)
+
+static PyObject *py_has_avx2(PyObject *module, PyObject *args) {
+    return PyBool_FromLong(avx2_available());
+}
+
+static PyObject *py_set_num_threads(PyObject *module, PyObject *args) {
+    int num_threads;
+    if (!PyArg_ParseTuple(args, "i", &num_threads)) return NULL;
+    pool_resize(num_threads < 1 ? 1 : num_threads);
+    Py_RETURN_NONE;
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS}
+
+static PyMethodDef methods[] = {
+    METHOD(has_avx2), METHOD(set_num_threads), METHOD(linear),   METHOD(add_rms_norm),
+    METHOD(silu_mul), METHOD(rope_store),      METHOD(attention), METHOD(truncate),
+    METHOD(sample),   {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

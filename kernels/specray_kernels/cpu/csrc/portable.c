@@ -1,0 +1,27 @@
+/* The kernels for any processor: the compiler maps `vec` to the vectors that it has. */
+#include "vector.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+
+/* Moves exponent and fraction into place; the product then corrects the exponent's bias, for
+ * subnormals too. Weights are finite, so infinities need no care. */
+INLINE vec widen_float16(const char *eight) {
+    uint16_t __attribute__((vector_size(16))) halves;
+    __builtin_memcpy(&halves, eight, sizeof halves);
+    uvec bits = __builtin_convertvector(halves, uvec);
+    return (vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+INLINE vec sum_each(const vec v[LANES]) {
+    return (vec){sum(v[0]), sum(v[1]), sum(v[2]), sum(v[3]),
+                 sum(v[4]), sum(v[5]), sum(v[6]), sum(v[7])};
+}
+
+INLINE vec load_some(const float *from, isize count) {
+    float lanes[LANES] = {0};
+    __builtin_memcpy(lanes, from, count * sizeof(float));
+    return load(lanes);
+}
+
+#define KERNELS portable_kernels
+#include "build.h"

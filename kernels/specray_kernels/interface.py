@@ -1,0 +1,114 @@
+"""What a back end must offer. Shapes use T tokens, B requests, R logit rows and V token ids."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight [num_outputs, num_inputs], laid out as the back end that packed it likes."""
+
+    data: Tensor
+    num_outputs: int
+    num_inputs: int
+    bias: Tensor | None  # [num_outputs]
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One layer's attention heads on one rank. Query heads share KV heads in equal groups."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int  # a token sees this many positions, its own included; 0 for all
+    cos_sin: Tensor  # [max positions, head_dim] float32: the cosines, then the sines
+    qk_norm: Tensor | None  # [2, head_dim]: RMSNorm weights for queries and keys, before rope
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Where a flat batch's tokens belong. All tensors are int32.
+
+    A request's tokens are the last ones of its context. Padding is a request without tokens, or a
+    token past `query_starts[-1]` with slot -1; ops may leave anything in a padding token's row.
+    """
+
+    positions: Tensor  # [T]
+    slots: Tensor  # [T] block * block_size + offset, where the token's KV goes
+    query_starts: Tensor  # [B + 1] each request's first token
+    context_lens: Tensor  # [B]
+    block_starts: Tensor  # [B] each request's first entry in `block_ids`
+    block_ids: Tensor  # all block tables, end to end
+
+
+class Ops(Protocol):
+    """Tensors are contiguous and on `device`; activations are in `activation_dtype`.
+
+    A layer's cache is [2, num_blocks, num_kv_heads, block_size, head_dim]: keys, then values.
+    Logits are float32, and a temperature of 0 means greedy.
+    """
+
+    name: str
+    device: torch.device
+    activation_dtype: torch.dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Move a weight [outputs, inputs] to the device, for `linear` and `embed`."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[T, inputs] -> [T, outputs]."""
+
+    def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        """The rows `ids` [T] int32 of the weight, and zeros for ids outside it."""
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the sum's RMSNorm."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """[T, 2 * width] -> [T, width]: SiLU of the first half times the second."""
+
+    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+        """Rotate the queries of `qkv` in place, and cache its rotated keys and its values.
+
+        `qkv` is [T, (num_heads + 2 * num_kv_heads) * head_dim].
+        """
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache: [T, num_heads * head_dim]."""
+
+    def truncate(
+        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+    ) -> None:
+        """Set to -inf what top-k (int32, 0 for off), then top-p, then min-p remove from [R, V].
+
+        Equal logits stay or go together. Greedy rows are left alone.
+        """
+
+    def sample(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's greatest `logit / temperature + noise.gumbel(key, id)`, and its int32 id.
+
+        Column 0 is token `first_id`, so that shards of a vocabulary can be compared by their
+        scores. Greedy rows score their plain logits. The lowest id wins a tie.
+        """
+
+    def reject(
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        keys: Tensor,
+        drafted: Tensor,  # [R] int32; -1 leaves the row alone
+        draft_ids: Tensor,  # [R, n] int32, distinct in a row: what `drafted` was sampled from
+        draft_probs: Tensor,  # [R, n]
+    ) -> None:
+        """Rewrite logits in place, so that `sample` then carries out rejection sampling.
+
+        A row accepts its drafted token if `noise.uniform(key, 0)` is below target_prob/draft_prob;
+        that token becomes certain. Otherwise the row becomes max(target_probs - draft_probs, 0).
+        """
