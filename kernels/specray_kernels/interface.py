@@ -63,6 +63,9 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[T, inputs] -> [T, outputs]."""
 
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear`, with its sums kept in float32."""
+
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows `ids` [T] int32 of the weight, and zeros for ids outside it."""
 

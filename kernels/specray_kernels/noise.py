@@ -3,7 +3,9 @@
 The bits for (key, id) are output `id` of a SplitMix64 generator seeded with `key`.
 """
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 INCREMENT = 0x9E3779B97F4A7C15
@@ -11,12 +13,12 @@ MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 _MASK = 2**64 - 1
 
 
-def derive_key(key: int, counter: int) -> int:
-    """An independent key for each counter, as a signed 64-bit integer."""
-    bits = (key + (counter + 1) * INCREMENT) & _MASK
-    bits = (bits ^ bits >> 30) * MULTIPLIERS[0] & _MASK
-    bits = (bits ^ bits >> 27) * MULTIPLIERS[1] & _MASK
-    return _signed(bits ^ bits >> 31)
+def derive_keys(keys: NDArray[np.int64], counters: NDArray[np.int64]) -> NDArray[np.int64]:
+    """An independent key for each pair of key and counter."""
+    bits = (keys + (counters + 1) * _signed(INCREMENT)).view(np.uint64)
+    bits = (bits ^ bits >> 30) * MULTIPLIERS[0]
+    bits = (bits ^ bits >> 27) * MULTIPLIERS[1]
+    return (bits ^ bits >> 31).view(np.int64)
 
 
 def uniform(keys: Tensor, ids: Tensor) -> Tensor:

@@ -18,12 +18,17 @@ class ReferenceOps(Ops):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         if bias is not None:
-            bias = bias.to(self.device, self.activation_dtype)
-        data = weight.to(self.device, self.activation_dtype).contiguous()
+            bias = bias.to(self.device, self.activation_dtype, copy=True)
+        data = weight.to(self.device, self.activation_dtype, copy=True).contiguous()
         return Matrix(data, weight.shape[0], weight.shape[1], bias)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, matrix.data, matrix.bias)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if x.is_cuda and x.dtype != torch.float32:
+            return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
+        return self.linear(x, matrix).float()
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         inside = ids.clamp(0, matrix.num_outputs - 1)

@@ -1,0 +1,3 @@
+from specray.cli import main
+
+main()

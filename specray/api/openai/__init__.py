@@ -1,0 +1,1 @@
+"""The HTTP interface, in OpenAI's format."""

@@ -1,0 +1,135 @@
+"""Completions as OpenAI's JSON, whole or in chunks."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from specray.api.completion import Candidate, Completion
+from specray.api.openai.requests import GenerationBody
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """One request's reply. Subclasses give an endpoint's names, and its form of a choice."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str, body: GenerationBody) -> None:
+        self._body = body
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._num_choices = len(body.prompts()) * body.n
+        self._ended: list[Completion] = []
+
+    def whole(self, completions: list[Completion]) -> Json:
+        self._ended = completions
+        choices = [self._choice(completion) for completion in completions]
+        totals = {"usage": self._usage(), "speculation": self._speculation()}
+        return {**self._head, "object": self.whole_object, "choices": choices, **totals}
+
+    def chunks(self, piece: Completion) -> Iterator[Json]:
+        if piece.finish_reason:
+            self._ended.append(piece)
+        elif not piece.text and not piece.logprobs:
+            return
+        chunk = {**self._head, "object": self.chunk_object, "choices": [self._choice(piece)]}
+        if len(self._ended) < self._num_choices:
+            yield chunk
+            return
+        chunk["speculation"] = self._speculation()
+        yield chunk
+        if self._body.stream_options.include_usage:
+            yield {**chunk, "choices": [], "usage": self._usage()}
+
+    def _choice(self, piece: Completion) -> Json:
+        logprobs = None if self._body.logprobs is None else self._logprobs(piece)
+        ending = {"logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return {"index": piece.index, **self._content(piece), **ending}
+
+    def _content(self, piece: Completion) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, piece: Completion) -> Json:
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        prompts = [each.usage for each in self._ended if each.index % self._body.n == 0]
+        num_prompt = sum(usage.prompt_tokens for usage in prompts)
+        num_completion = sum(each.usage.completion_tokens for each in self._ended)
+        return {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_completion,
+            "total_tokens": num_prompt + num_completion,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+        }
+
+    def _speculation(self) -> Json:
+        stats = [asdict(each.speculation) for each in self._ended]
+        return {name: sum(each[name] for each in stats) for name in stats[0]}
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: str, body: GenerationBody) -> None:
+        super().__init__(model, body)
+        self._offsets: dict[int, int] = defaultdict(int)  # by choice
+
+    def _content(self, piece: Completion) -> Json:
+        return {"text": piece.text}
+
+    def _logprobs(self, piece: Completion) -> Json:
+        tokens, offsets = [_spell(entry) for entry in piece.logprobs], []
+        for token in tokens:
+            offsets.append(self._offsets[piece.index])
+            self._offsets[piece.index] += len(token)
+        return {
+            "tokens": tokens,
+            "text_offset": offsets,
+            "token_logprobs": [entry.logprob for entry in piece.logprobs],
+            "top_logprobs": [
+                {_spell(each): each.logprob for each in [*entry.top, entry]}
+                for entry in piece.logprobs
+            ],
+        }
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: str, body: GenerationBody) -> None:
+        super().__init__(model, body)
+        self._begun: set[int] = set()
+
+    def _content(self, piece: Completion) -> Json:
+        role = {} if piece.index in self._begun else {"role": "assistant"}
+        self._begun.add(piece.index)
+        return {"delta" if self._body.stream else "message": {**role, "content": piece.text}}
+
+    def _logprobs(self, piece: Completion) -> Json:
+        def describe(each: Candidate) -> Json:
+            return {"token": _spell(each), "logprob": each.logprob, "bytes": list(each.token)}
+
+        return {
+            "content": [
+                {**describe(entry), "top_logprobs": [describe(each) for each in entry.top]}
+                for entry in piece.logprobs
+            ]
+        }
+
+
+def _spell(candidate: Candidate) -> str:
+    return candidate.token.decode(errors="replace")

@@ -1,0 +1,93 @@
+"""A model's tokenizer, chat template and generation defaults."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from specray.errors import ConfigError, InvalidRequestError
+from specray.models.families import read_json
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback
+_BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # byte-level BPE's
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        # Without any of these, transformers makes up an empty tokenizer.
+        if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise ConfigError(f"{folder} has no tokenizer.json")
+        try:
+            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers and tokenizers raise many kinds
+            raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
+        self._tokens = {token_id: token for token, token_id in self._hf.get_vocab().items()}
+        self.size: int = max(self._tokens) + 1
+        added = self._hf.added_tokens_decoder
+        self._added_ids = set(added)
+        self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._bytes: dict[int, bytes] = {}
+
+        path = folder / "generation_config.json"
+        self.generation_config = read_json(path) if path.exists() else {}
+        eos = self.generation_config.get("eos_token_id")
+        if eos is None:
+            eos = read_json(folder / "config.json").get("eos_token_id")
+        eos_ids = {*(eos if isinstance(eos, list) else [eos]), self._hf.eos_token_id}
+        self.eos_ids = sorted(token_id for token_id in eos_ids if isinstance(token_id, int))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(
+                f"the prompt is not valid Unicode: character {error.start} is a lone surrogate"
+            ) from None
+        return list(self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if not self._hf.chat_template:
+            raise InvalidRequestError("this model has no chat template; send a prompt instead")
+        try:
+            text = self._hf.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+        return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text that has already begun. It may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def first_difference(self, other: "Tokenizer") -> tuple[int, str | None, str | None] | None:
+        """An id that means something else to `other`.
+
+        Added tokens may differ: models of one family name their reserved ids differently.
+        """
+        for token_id in range(max(self.size, other.size)):
+            ours, theirs = self._tokens.get(token_id), other._tokens.get(token_id)
+            if ours != theirs and (self._is_ordinary(token_id) or other._is_ordinary(token_id)):
+                return token_id, ours, theirs
+        return None
+
+    def _is_ordinary(self, token_id: int) -> bool:
+        return token_id in self._tokens and token_id not in self._added_ids
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        token = self._tokens.get(token_id)
+        if token is None:
+            return b""
+        # Decoders treat a text's first token differently, so put one before it.
+        text: str = self._hf.convert_tokens_to_string(["a", token])[1:]
+        if "\ufffd" in text:
+            if match := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(match[1])
+            if all(symbol in _BYTE_BY_SYMBOL for symbol in token):
+                return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in token)
+        return text.encode()

@@ -1,0 +1,140 @@
+"""The settings. Flags, the YAML file, a Serve config's `args` and `LLM(...)` all end up here."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from specray.errors import ConfigError
+from specray.validation import Strict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_DRAFT_LEN = 32
+
+
+def _parse_draft_len(value: object) -> object:
+    if value == "auto":
+        return value
+    if not str(value).isdecimal() or int(str(value)) > MAX_DRAFT_LEN:
+        raise ValueError(f"must be 'auto' or 0 to {MAX_DRAFT_LEN}, not {str(value)[:32]!r}")
+    return int(str(value))
+
+
+def _split_proposers(value: object) -> object:
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",")]
+    return () if value == ["none"] else value
+
+
+DraftLen = Annotated[int | Literal["auto"], BeforeValidator(_parse_draft_len)]
+Proposers = Annotated[tuple[Literal["draft", "lookup"], ...], BeforeValidator(_split_proposers)]
+
+
+class EngineConfig(Strict):
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="A hub name or a folder.")
+    speculative_model: str | None = Field(
+        None, min_length=1, description="The draft model: a hub name or a folder."
+    )
+    num_speculative_tokens: DraftLen = Field("auto", description="Tokens per draft, or auto.")
+    proposers: Proposers | None = Field(
+        None, description="A comma list of draft and lookup, or none. Default: all at hand."
+    )
+    acceptance: Literal["coupled", "rejection"] = Field(
+        "coupled", description="coupled (one seed, one text) or rejection."
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="Tokens of prompt and answer. Default: the model's, if they fit."
+    )
+    max_num_seqs: int | None = Field(
+        None, ge=1, description="Requests in a batch. Default: 32 on CPUs, 256 on GPUs."
+    )
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, description="Tokens in a step. Default: 256 on CPUs, 2048 on GPUs."
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=2, description="The KV cache's size. Default: from free memory."
+    )
+    block_size: int = Field(16, ge=1, le=256, description="Tokens in a block of the KV cache.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="Of the weights: auto (as stored), bfloat16, float16 or float32."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of each GPU's memory to use."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_pair(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "model" not in values:
+            return {"speculative_model": DEFAULT_DRAFT_MODEL, **values}
+        return values
+
+    @field_validator("model", "speculative_model", mode="before")
+    @classmethod
+    def _path_to_text(cls, value: object) -> object:
+        return str(value) if isinstance(value, Path) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if "draft" in self.enabled_proposers and not self.speculative_model:
+            raise ValueError("the proposer draft needs a speculative_model")
+        for small, large in [
+            ("max_num_seqs", "max_num_batched_tokens"),
+            ("max_model_len", "kv_cache_tokens"),
+        ]:
+            low, high = getattr(self, small), getattr(self, large)
+            if low and high and low > high:
+                raise ValueError(f"{small} ({low}) must not exceed {large} ({high})")
+        return self
+
+    @property
+    def enabled_proposers(self) -> tuple[str, ...]:
+        if self.proposers is not None:
+            return self.proposers
+        return ("draft", "lookup") if self.speculative_model else ("lookup",)
+
+
+class ServeConfig(EngineConfig):
+    served_model_name: str | None = Field(
+        None, min_length=1, description="What requests call the model. Default: MODEL."
+    )
+    tensor_parallel_size: int = Field(1, ge=1, description="Ranks that share the target.")
+    num_draft_workers: int = Field(1, ge=1, description="Drafters for each replica.")
+    num_replicas: int = Field(1, ge=1, description="Engines, each with its ranks and drafters.")
+    draft_gpu: Literal["auto", "own", "shared"] = Field(
+        "auto", description="own, shared (with a rank), or auto: own if there are enough GPUs."
+    )
+    cpus_per_worker: int | None = Field(
+        None, ge=1, description="Cores reserved for each rank and drafter. Default: share them all."
+    )
+
+
+class CommandConfig(ServeConfig):
+    """What `specray serve` adds. Under `serve deploy`, these are Serve's own settings."""
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The HTTP port.")
+    grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
+    ray_address: str | None = Field(None, description="Join this Ray instead of starting one.")
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Keys may be spelt like flags, with dashes."""
+    try:
+        content = path.read_bytes()  # PyYAML finds the encoding by the byte order mark
+        root, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold settings as `key: value` lines")
+    seen = set()
+    for key, _ in root.value:
+        if (name := key.value.replace("-", "_")) in seen:
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {name} is set twice")
+        seen.add(name)
+    return {str(key).replace("-", "_"): value for key, value in values.items()}

@@ -1,0 +1,78 @@
+"""A request: as it arrives, as the engine tracks it, and what comes out."""
+
+from typing import Literal, NamedTuple
+
+from specray.engine.block_pool import BlockTable
+from specray.engine.messages import Admission, Logprob, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class Speculation(NamedTuple):
+    proposers: tuple[str, ...] = ()
+    num_tokens: int | None = None  # None leaves it to the engine
+
+
+class Job(NamedTuple):
+    id: str
+    prompt_ids: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    speculation: Speculation = Speculation()
+
+
+class Output(NamedTuple):
+    """What one step gave one request."""
+
+    id: str
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    finish_reason: FinishReason | None
+    num_drafted: int
+    num_accepted: int
+    num_cached: int  # prompt tokens that came from the prefix cache
+
+
+class Request:
+    def __init__(self, job: Job, max_model_len: int) -> None:
+        self.job = job
+        self.token_ids = list(job.prompt_ids)  # committed tokens only, never a draft's
+        self.max_len = min(len(job.prompt_ids) + job.max_tokens, max_model_len)
+        self.lease = -1
+        self.table = BlockTable()
+        self.num_cached = 0
+        # Both count plans in flight: tokens that get their KV there, and tokens sampled there.
+        self.num_scheduled = 0
+        self.num_awaited = 0
+
+    @property
+    def num_known(self) -> int:
+        """How many tokens the ranks will hold when they reach the next plan."""
+        return len(self.token_ids) + self.num_awaited
+
+    @property
+    def gap(self) -> int:
+        return self.num_known - self.num_scheduled
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - len(self.job.prompt_ids)
+
+    @property
+    def max_draft_len(self) -> int:
+        """The step adds a token of the target's own, which has to fit too."""
+        return self.max_len - self.num_known - 1
+
+    def admission(self) -> Admission:
+        job = self.job
+        return Admission(self.lease, list(self.token_ids), len(job.prompt_ids), job.sampling)
+
+    def commit(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
+        """Append tokens up to the first that ends the request, and return those."""
+        for count, token_id in enumerate(token_ids, start=1):
+            self.token_ids.append(token_id)
+            if token_id in self.job.sampling.stop_token_ids:
+                return token_ids[:count], "stop"
+            if len(self.token_ids) == self.max_len:
+                return token_ids[:count], "length"
+        return token_ids, None

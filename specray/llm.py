@@ -1,0 +1,103 @@
+"""The engine in one process, without Ray."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from specray.api.completion import Completion, join
+from specray.api.frontend import Frontend
+from specray.api.generation import Generation
+from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.config import EngineConfig
+from specray.engine.sizing import count_draft_blocks
+from specray.errors import ConfigError
+from specray.models import hub
+from specray.models.parallel import Group
+from specray.proposers.draft_model import DraftModelProposer
+from specray.proposers.drafter import Drafter
+from specray.resolve import resolve
+from specray.validation import parse
+from specray.worker.resources import usable_cores
+from specray.worker.runner import Runner
+from specray.worker.settings import WorkerSettings
+from specray.worker.target import Target
+
+PlanT = TypeVar("PlanT")
+ResultT = TypeVar("ResultT")
+
+
+class LLM:
+    """Takes the engine's settings as keywords. With no model, it runs the default pair."""
+
+    def __init__(self, model: str | None = None, **settings: Any) -> None:
+        if model is not None:
+            settings["model"] = model
+        config = parse(EngineConfig, settings, ConfigError)
+        blueprint, tokenizer = resolve(config, torch.cuda.is_available())
+        self._frontend = Frontend(blueprint, tokenizer)
+
+        target = _load(blueprint.target)
+        draft = _load(blueprint.draft) if blueprint.draft else None
+        rooms = [runner.measure() for runner in (target, draft) if runner]
+        num_blocks = blueprint.count_blocks(rooms[:1], rooms[1:])
+        target.allocate(num_blocks)
+        draft_model = None
+        if draft:
+            draft.allocate(count_draft_blocks(rooms[1], rooms, config.block_size, num_blocks))
+            draft_model = DraftModelProposer(draft.settings.max_model_len)
+            draft_model.attach(0, Inline(Drafter(draft).execute))
+        self._engine = blueprint.build_engine(num_blocks, Inline(Target(target).execute), draft_model)
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        sampling: SamplingParams | Sequence[SamplingParams] | None = None,
+        speculation: SpeculationParams | None = None,
+    ) -> list[Completion]:
+        """Answer the prompts in one batch. Each is text, token ids, or a list of chat messages.
+
+        Returns each prompt's `n` completions in turn.
+        """
+        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int | Mapping)):
+            prompts = [prompts]  # type: ignore[list-item]  # a single prompt of any kind
+        if sampling is None or isinstance(sampling, SamplingParams):
+            sampling = [sampling or SamplingParams()] * len(prompts)
+        if len(sampling) != len(prompts):
+            raise ValueError(f"{len(prompts)} prompts, but {len(sampling)} sampling settings")
+        generation = self._frontend.start(list(zip(prompts, sampling, strict=True)), speculation)
+        return join(self._run(generation))
+
+    def _run(self, generation: Generation) -> Iterator[Completion]:
+        try:
+            for job in generation.jobs:
+                self._engine.add(job)
+            while not generation.finished:
+                yield from generation.feed(self._engine.step())
+                for job_id in generation.take_stopped():
+                    self._engine.abort(job_id)
+        finally:
+            for job in generation.jobs:
+                self._engine.abort(job.id)
+        while self._engine.has_work:
+            self._engine.step()
+
+
+class Inline(Generic[PlanT, ResultT]):
+    """An executor that runs each plan at once."""
+
+    def __init__(self, execute: Callable[[PlanT], ResultT]) -> None:
+        self._execute = execute
+
+    def submit(self, plan: PlanT) -> Future[ResultT]:
+        future: Future[ResultT] = Future()
+        try:
+            future.set_result(self._execute(plan))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def _load(settings: WorkerSettings) -> Runner:
+    return Runner.load(settings, hub.fetch_weights(settings.model), Group(), usable_cores())

@@ -1,0 +1,1 @@
+"""From a published checkpoint to one rank's shard of a decoder."""

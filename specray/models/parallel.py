@@ -1,0 +1,109 @@
+"""The ranks that share one model: who holds which part, and how they exchange results."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_TIMEOUT = timedelta(minutes=30)  # ranks wait here for the slowest one's download
+
+
+def share(total: int, index: int, num_parts: int) -> range:
+    """One of several consecutive parts that differ by one at most, the larger ones first."""
+    size, extra = divmod(total, num_parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """The ranks' meeting point, on a free port. Left to itself it would listen everywhere."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach()
+    )
+
+
+def join_store(host: str, port: int) -> dist.TCPStore:
+    return dist.TCPStore(host, port, timeout=_TIMEOUT)
+
+
+class Group:
+    """A process group that is passed around, not global. `Group()` is a rank on its own."""
+
+    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+        self.rank = rank
+        self.size = size
+        self._backend = backend
+
+    @classmethod
+    def connect(cls, store: dist.Store, rank: int, size: int, host: str, backend: str) -> "Group":
+        """Returns when all ranks have joined. `host` is this rank's own address."""
+        c10d: Any = dist
+        if backend == "nccl":
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = _TIMEOUT
+            return cls(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
+        options = c10d.ProcessGroupGloo._Options()
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=host)]
+        options._timeout = _TIMEOUT
+        return cls(rank, size, c10d.ProcessGroupGloo(store, rank, size, options))
+
+    def share(self, total: int) -> range:
+        return share(total, self.rank, self.size)
+
+    def share_heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads.
+
+        With more ranks than KV heads, several ranks keep a copy of one, and split its queries.
+        """
+        per_kv = num_heads // num_kv_heads
+        if self.size <= num_kv_heads:
+            kv_heads = self.share(num_kv_heads)
+            return range(kv_heads.start * per_kv, kv_heads.stop * per_kv), kv_heads
+        teams = [share(self.size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads)]
+        kv_head, team = next(item for item in enumerate(teams) if self.rank in item[1])
+        part = share(per_kv, self.rank - team.start, len(team))
+        first = kv_head * per_kv
+        return range(first + part.start, first + part.stop), range(kv_head, kv_head + 1)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size == 1:
+            return x
+        if x.is_cuda:
+            self._backend.allreduce([x]).wait()
+            return x
+        # Gloo's ring adds in an order that depends on an element's place in the batch.
+        first, *others = self.gather(x)
+        for other in others:
+            first += other
+        return first
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Every rank's `x`, in rank order."""
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        self._backend.allgather([parts], [x]).wait()
+        return parts
+
+    def gather_columns(self, x: Tensor, total: int) -> Tensor:
+        """[R, total] from each rank's `share(total)` of the columns."""
+        if self.size == 1:
+            return x
+        widths = [len(share(total, rank, self.size)) for rank in range(self.size)]
+        parts = self.gather(torch.nn.functional.pad(x, (0, widths[0] - x.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def best(self, scores: Tensor, ids: Tensor) -> Tensor:
+        """For each row, the id of the rank with the highest score; the lowest rank wins a tie.
+
+        All ranks decide from the same numbers, so they cannot disagree.
+        """
+        if self.size == 1:
+            return ids
+        both = torch.stack(self.gather(torch.stack([scores.view(torch.int32), ids])))
+        winners = both[:, 0].view(torch.float32).argmax(dim=0, keepdim=True)
+        return both[:, 1].gather(0, winners)[0]

@@ -1,0 +1,1 @@
+"""Runs a model on one device, as the engine's plans say."""

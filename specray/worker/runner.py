@@ -1,0 +1,92 @@
+"""A model with its KV cache: segments in, logits out. Target and drafter each have one."""
+
+from array import array
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from specray.engine.sizing import Room
+from specray.errors import ConfigError
+from specray.models.checkpoint import Checkpoint, Weights
+from specray.models.decoder import Decoder
+from specray.models.parallel import Group
+from specray.worker import resources
+from specray.worker.batch import Batch, Segment, Shape, flatten
+from specray.worker.settings import WorkerSettings
+from specray.worker.staging import Staging
+from specray_kernels import select_ops
+
+# Sampling holds a few float32 copies of a step's logits at once.
+_LOGIT_COPIES = 3
+
+
+class Runner:
+    def __init__(self, model: Decoder, settings: WorkerSettings) -> None:
+        self.model = model
+        self.settings = settings
+        self.staging = Staging(model.ops.device)
+        self.num_blocks = 0
+        self._cache: list[Tensor] = []  # by layer
+
+    @classmethod
+    def load(
+        cls, settings: WorkerSettings, folder: Path, group: Group, num_threads: int
+    ) -> "Runner":
+        device = torch.device(settings.device)
+        weights = Checkpoint(folder, settings.dtype)
+        _check_fit(weights, settings, group.size)
+        ops = select_ops(device, weights.dtype, num_threads)
+        return cls(Decoder(settings.model, weights, ops, group, settings.max_model_len), settings)
+
+    def measure(self) -> Room:
+        """Call this once all workers that share the device have loaded."""
+        device = self.model.ops.device
+        peak_bytes = self._profile_peak() if device.type == "cuda" else 0
+        free_bytes = resources.free_bytes(device, self.settings.memory_fraction)
+        per_token = sum(layer.nbytes for layer in self.model.new_cache(1, 1))
+        return Room(resources.device_name(device), free_bytes, peak_bytes, per_token)
+
+    def allocate(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._cache = self.model.new_cache(num_blocks, self.settings.block_size)
+
+    def forward(self, segments: list[Segment], token_ids: Tensor | None = None) -> Tensor:
+        """This rank's columns of the wanted logits. `token_ids` replaces the segments' own."""
+        shape = Shape.of(segments)
+        buffer = self.staging.upload(flatten(segments, self.settings.block_size, shape))
+        batch = Batch.view(buffer, shape)
+        if token_ids is not None:
+            batch.token_ids.copy_(token_ids)
+        return self.model.forward(*batch, self._cache)
+
+    def synchronize(self) -> None:
+        if self.model.ops.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    @torch.inference_mode()
+    def _profile_peak(self) -> int:
+        """Run the largest step on a cache of one block, which all its tokens overwrite."""
+        num_tokens = self.settings.max_num_batched_tokens
+        self._cache = self.model.new_cache(1, self.settings.block_size)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.forward([Segment([0], 0, array("i", [0]), 1)] * num_tokens)
+        self.synchronize()
+        self._cache = []
+        sampling = _LOGIT_COPIES * num_tokens * self.settings.model.vocab_size * 4
+        return max(torch.cuda.max_memory_allocated() - before, sampling)
+
+
+def _check_fit(weights: Weights, settings: WorkerSettings, num_ranks: int) -> None:
+    device = torch.device(settings.device)
+    on_gpu = device.type == "cuda"
+    needed = settings.model.num_parameters * weights.dtype.itemsize // num_ranks
+    missing = needed - resources.free_bytes(device, settings.memory_fraction if on_gpu else 1)
+    if missing > 0:
+        advice = "raise --tensor-parallel-size or --gpu-memory-utilization"
+        raise ConfigError(
+            f"the weights of {settings.model.name} need {needed / 2**30:.1f} GiB on "
+            f"{resources.device_name(device)}, and {missing / 2**30:.1f} GiB are missing: "
+            f"{advice if on_gpu else 'free some memory, or choose a smaller model'}"
+        )

@@ -1,0 +1,91 @@
+"""Logits to tokens. Target and drafter share this code, so that they shape logits alike."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specray.engine.messages import Distribution, Sampling
+from specray.models.decoder import Decoder
+from specray.worker.penalties import apply_bias, apply_penalties
+from specray.worker.rows import Rows, Stream
+from specray.worker.staging import Staging
+
+DRAFT_TOP_K = 32  # a `rejection` drafter samples from this many tokens, and sends them all
+
+
+class Sampler:
+    """Takes this rank's columns of the logits, and overwrites them. Nothing waits for the device."""
+
+    def __init__(self, model: Decoder, staging: Staging) -> None:
+        self._ops = model.ops
+        self._group = model.group
+        self._staging = staging
+        self._vocab_size = model.spec.vocab_size
+        self._first_id = model.group.share(self._vocab_size).start
+
+    def sample(
+        self, logits: Tensor, rows: Rows, drafted: dict[int, tuple[int, Distribution]] | None = None
+    ) -> Tensor:
+        """[R] tokens, the same on every rank.
+
+        `drafted` gives, by row, a draft token and what it was sampled from. Those rows follow the
+        `rejection` rule, and yield their draft token exactly if they accept it.
+        """
+        first_id = self._first_id
+        if drafted or rows.where(_truncates):
+            logits, first_id = self.gather(logits), 0
+        temperature = self._shape(logits, first_id, rows)
+        if drafted:
+            self._reject(logits, rows, temperature, drafted)
+        keys = self._keys(rows, Stream.TOKEN)
+        return self._group.best(*self._ops.sample(logits, temperature, keys, first_id))
+
+    def sample_from_top(self, logits: Tensor, rows: Rows) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """[R] tokens for the `rejection` rule, and the [R, n] ids and probabilities behind them."""
+        temperature = self._shape(logits, 0, rows)
+        top, ids = logits.topk(min(DRAFT_TOP_K, logits.shape[1]))
+        _, column = self._ops.sample(top, temperature, self._keys(rows, Stream.DRAFT), 0)
+        probs = (top / temperature.where(temperature > 0, 1)[:, None]).softmax(dim=1)
+        return ids.gather(1, column[:, None].long())[:, 0], (ids, probs)
+
+    def gather(self, logits: Tensor) -> Tensor:
+        """[R, V] from each rank's columns."""
+        return self._group.gather_columns(logits, self._vocab_size)
+
+    def _shape(self, logits: Tensor, first_id: int, rows: Rows) -> Tensor:
+        """Apply all that a request asks for, but the temperatures, which are returned."""
+        upload = self._staging.upload
+        apply_bias(logits, first_id, rows, self._staging)
+        apply_penalties(logits, first_id, rows, self._staging)
+        temperature = upload(rows.setting("temperature"))
+        if rows.where(_truncates):
+            top_k = upload(rows.setting("top_k", np.int32))
+            top_p, min_p = upload(rows.setting("top_p")), upload(rows.setting("min_p"))
+            self._ops.truncate(logits, temperature, top_k, top_p, min_p)
+        return temperature
+
+    def _keys(self, rows: Rows, stream: Stream) -> Tensor:
+        if not rows.where(lambda sampling: sampling.temperature):
+            return torch.empty(len(rows), dtype=torch.int64, device=self._ops.device)
+        return self._staging.upload(rows.keys(stream))
+
+    def _reject(
+        self,
+        logits: Tensor,
+        rows: Rows,
+        temperature: Tensor,
+        drafted: dict[int, tuple[int, Distribution]],
+    ) -> None:
+        width = len(next(iter(drafted.values()))[1].token_ids)
+        tokens = np.full(len(rows), -1, np.int32)
+        draft_ids = np.zeros((len(rows), width), np.int32)
+        draft_probs = np.zeros((len(rows), width), np.float32)
+        for row, (token, distribution) in drafted.items():
+            tokens[row] = token
+            draft_ids[row], draft_probs[row] = distribution
+        draft = map(self._staging.upload, (tokens, draft_ids, draft_probs))
+        self._ops.reject(logits, temperature, self._keys(rows, Stream.ACCEPT), *draft)
+
+
+def _truncates(sampling: Sampling) -> bool:
+    return sampling.temperature > 0 and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)

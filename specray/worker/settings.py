@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from specray.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """All that a rank or a drafter needs to start. Plain data, so reading it imports no torch."""
+
+    model: ModelSpec
+    device: str  # cpu or cuda
+    dtype: str  # auto keeps the checkpoint's
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    memory_fraction: float  # of a GPU's total memory, or of the host's free memory
+    rejection: bool  # the acceptance rule; coupled otherwise

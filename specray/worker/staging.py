@@ -1,0 +1,39 @@
+"""Copies to the device that never make the host wait."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ALIGNMENT = 16
+
+
+class Staging:
+    """A pinned buffer that a step fills from the front. The device reads it later, in order."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pinned = torch.empty(0, dtype=torch.uint8)
+        self._used = 0
+
+    def reset(self) -> None:
+        """Only once the device has finished all earlier steps, which may still read the buffer."""
+        self._used = 0
+
+    def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
+        host = torch.from_numpy(values)
+        if self._device.type != "cpu":
+            host = self._take(host.nbytes).view(host.dtype).view(host.shape).copy_(host)
+        if out is None:
+            return host.to(self._device, non_blocking=True)
+        return out.copy_(host, non_blocking=True)
+
+    def _take(self, num_bytes: int) -> Tensor:
+        start = self._used + -self._used % _ALIGNMENT
+        self._used = start + num_bytes
+        if self._used > len(self._pinned):
+            # PyTorch holds the old buffer back until the copies from it are done.
+            size = max(2 * self._used, 1 << 20)
+            self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return self._pinned[start : self._used]
