@@ -48,7 +48,9 @@ class LLM:
             draft.allocate(count_draft_blocks(rooms[1], rooms, config.block_size, num_blocks))
             draft_model = DraftModelProposer(draft.settings.max_model_len)
             draft_model.attach(0, Inline(Drafter(draft).execute))
-        self._engine = blueprint.build_engine(num_blocks, Inline(Target(target).execute), draft_model)
+        self._engine = blueprint.build_engine(
+            num_blocks, Inline(Target(target).execute), draft_model
+        )
 
     def generate(
         self,

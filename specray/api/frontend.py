@@ -38,7 +38,9 @@ class Frontend:
             for choice in range(params.n):
                 max_tokens = params.max_tokens or self._max_model_len
                 own = sampling._replace(choice=choice)
-                jobs.append((Job(uuid.uuid4().hex, prompt_ids, max_tokens, own, settled), params.stop))
+                jobs.append(
+                    (Job(uuid.uuid4().hex, prompt_ids, max_tokens, own, settled), params.stop)
+                )
         return Generation(jobs, self.tokenizer)
 
     def _encode(self, prompt: Prompt) -> list[int]:

@@ -18,7 +18,9 @@ _BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()} 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         # Without any of these, transformers makes up an empty tokenizer.
-        if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not any(
+            (folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ):
             raise ConfigError(f"{folder} has no tokenizer.json")
         try:
             self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

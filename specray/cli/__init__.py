@@ -1,0 +1,25 @@
+"""The `specray` command."""
+
+import sys
+
+import typer
+
+from specray.cli.chat import chat
+from specray.cli.serve import serve
+from specray.errors import SpecrayError
+
+app = typer.Typer(
+    help="Serve language models faster, without changing what they say.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve)
+app.command()(chat)
+
+
+def main() -> None:
+    try:
+        app(prog_name="specray")
+    except SpecrayError as error:
+        sys.exit(f"specray: {error}")

@@ -127,7 +127,11 @@ class Scheduler:
             return None
         if not request.num_generated:
             request.num_cached = num_cached
-        request.lease, request.num_scheduled, request.num_awaited = next(self._leases), num_cached, 0
+        request.lease, request.num_scheduled, request.num_awaited = (
+            next(self._leases),
+            num_cached,
+            0,
+        )
         self.running[request.lease] = self.waiting.pop(request.job.id)
         self._num_blocks_sent[request.lease] = 0
         admitted.append(request.admission())

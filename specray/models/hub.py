@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub. No code or pickle is fetched."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -18,8 +19,9 @@ def fetch_metadata(name: str, revision: str | None = None) -> Path:
         return _fetch(name, revision, _METADATA)
 
 
-def fetch_weights(spec: ModelSpec) -> Path:
-    return _fetch(spec.name, spec.revision, _WEIGHTS)
+def fetch_weights(spec: ModelSpec, quiet: bool = False) -> Path:
+    with disable_progress_bars() if quiet else nullcontext():
+        return _fetch(spec.name, spec.revision, _WEIGHTS)
 
 
 def revision_of(name: str, folder: Path) -> str | None:

@@ -44,7 +44,9 @@ class ShardLoader:
         self._group = group
         self._heads, self._kv_heads = group.share_heads(spec.num_heads, spec.num_kv_heads)
         angles = torch.arange(max_model_len).float().outer(torch.tensor(spec.rope_frequencies))
-        self._cos_sin = (torch.cat([angles.cos(), angles.sin()], 1) * spec.rope_scale).to(ops.device)
+        self._cos_sin = (torch.cat([angles.cos(), angles.sin()], 1) * spec.rope_scale).to(
+            ops.device
+        )
 
     def vocabulary(self, name: str) -> Matrix:
         """Padding rows are left out, so their ids can never be sampled."""

@@ -19,7 +19,7 @@ def share(total: int, index: int, num_parts: int) -> range:
 
 
 def open_store(host: str) -> dist.TCPStore:
-    """The ranks' meeting point, on a free port. Left to itself it would listen everywhere."""
+    """A meeting point for ranks on several nodes. Left to itself it would listen everywhere."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
@@ -28,8 +28,11 @@ def open_store(host: str) -> dist.TCPStore:
     )
 
 
-def join_store(host: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(host, port, timeout=_TIMEOUT)
+def join_store(where: str | tuple[str, int]) -> dist.Store:
+    """Ranks on one node meet in a file: a TCPStore asks the DNS about even a loopback address."""
+    store = dist.FileStore(where) if isinstance(where, str) else dist.TCPStore(*where)
+    store.set_timeout(_TIMEOUT)
+    return store
 
 
 class Group:

@@ -8,8 +8,8 @@ from torch import Tensor
 from specray.engine.block_pool import BlockPool, BlockTable
 from specray.engine.messages import Admission, Distribution, Draft, DraftPlan
 from specray.worker.batch import Segment
-from specray.worker.runner import Runner
 from specray.worker.rows import Rows
+from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
 from specray.worker.sequence import Sequence
 

@@ -27,7 +27,9 @@ def apply_bias(logits: Tensor, first_id: int, rows: Rows, staging: Staging) -> N
             cells |= {origin + token: bias for token, bias in biases.items() if token in ids}
     if cells:
         where = staging.upload(np.fromiter(cells, np.int64))
-        logits.view(-1).index_add_(0, where, staging.upload(np.fromiter(cells.values(), np.float32)))
+        logits.view(-1).index_add_(
+            0, where, staging.upload(np.fromiter(cells.values(), np.float32))
+        )
 
 
 def apply_penalties(logits: Tensor, first_id: int, rows: Rows, staging: Staging) -> None:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CSRC := $(wildcard kernels/specray_kernels/cpu/csrc/*)
+PROTO := specray/api/proto/inference.proto
+
+.PHONY: run install test lint proto constraints
+
+run: install
+	$(BIN)/specray serve $(ARGS)
+
+install: .venv/.installed
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: install
+	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -I . --python_out=. --grpc_python_out=. \
+		--mypy_out=. --mypy_grpc_out=. $(PROTO)
+
+# Triton is left to torch, whose CUDA builds pin it.
+constraints:
+	{ echo "# The tested versions. Written by 'make constraints'."; \
+	  $(BIN)/pip freeze --exclude-editable --exclude triton | sed 's/+cpu$$//'; } > constraints.txt
+
+.venv/.installed: pyproject.toml setup.py constraints.txt $(CSRC)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("specray needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

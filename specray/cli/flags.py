@@ -1,0 +1,34 @@
+"""Makes a flag of each field of a config, so that flags and files cannot drift apart."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic import BaseModel
+
+CommandT = TypeVar("CommandT", bound=Callable[..., None])
+
+
+def with_flags(config: type[BaseModel]) -> Callable[[CommandT], CommandT]:
+    """For a command with `**flags`, which then gets each as text, or None if it is not given."""
+
+    def decorate(command: CommandT) -> CommandT:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        flags = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_option(field)
+            )
+            for name, field in config.model_fields.items()
+            if name not in {parameter.name for parameter in own}
+        ]
+        command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in own + flags}
+        return command
+
+    return decorate
+
+
+def _option(field: Any) -> Any:
+    default = "" if field.default is None else f" Default: {field.default}."
+    return Annotated[str | None, typer.Option(help=field.description + default, metavar="VALUE")]

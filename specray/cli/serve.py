@@ -1,0 +1,62 @@
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specray.cli.flags import with_flags
+from specray.config import CommandConfig, read_config_file
+from specray.errors import ConfigError
+from specray.validation import parse
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@with_flags(CommandConfig)
+def serve(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A hub name or a folder. Default: SmolLM2-1.7B, drafted by the 135M."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of these settings. Flags override it.")
+    ] = None,
+    **flags: str | None,
+) -> None:
+    """Serve a model over gRPC and the OpenAI API."""
+    given = {name: value for name, value in {"model": model, **flags}.items() if value is not None}
+    settings = parse(
+        CommandConfig, (read_config_file(config) if config else {}) | given, ConfigError
+    )
+
+    from specray.serve.local import prepare_environment
+
+    if not settings.ray_address:
+        prepare_environment()
+    from specray.serve.launch import address, launch
+
+    def report(line: str) -> None:
+        _catch_signals()  # again at each stage, since Ray sets a handler of its own as it starts
+        typer.echo(line)
+
+    try:
+        with launch(settings, report):
+            report(
+                f"Serving {settings.served_model_name or settings.model}\n"
+                f"  OpenAI API  http://{address(settings.host, settings.port)}/v1\n"
+                f"  gRPC        {address(settings.host, settings.grpc_port)}\n"
+                "Ready. Ctrl-C stops it."
+            )
+            threading.Event().wait()
+    except KeyboardInterrupt:
+        typer.echo("Stopped.")
+
+
+def _catch_signals() -> None:
+    def interrupt(number: int, frame: object) -> None:
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            signal.signal(number, interrupt)

@@ -1,0 +1,128 @@
+"""The Ray actors around a rank and a drafter.
+
+Ray places and supervises them; their steps come through a channel. The Router imports this module
+too and needs no torch, hence the late imports.
+"""
+
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ray
+
+from specray.engine.messages import DraftPlan, Plan
+from specray.engine.sizing import Room
+from specray.serve.channel import Endpoint, Listener
+from specray.worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from specray.models.parallel import Group
+
+logger = logging.getLogger(__name__)
+
+Store = str | tuple[str, int]  # where ranks meet: a file, or a host and port
+
+
+class Process(NamedTuple):
+    node: str
+    pid: int
+
+    @classmethod
+    def current(cls) -> "Process":
+        return cls(ray.get_runtime_context().get_node_id(), os.getpid())
+
+
+class Threads(NamedTuple):
+    reserved: int | None
+    num_sharing: int  # without a reservation: how many workers use this node's cores at once
+
+
+class _Worker:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._host: str = ray.util.get_node_ip_address()
+        self._gpu_ids = ray.get_gpu_ids()
+        self._select_gpu()
+
+    def locate(self) -> Process:
+        return Process.current()
+
+    def measure(self) -> Room:
+        return self._runner.measure()
+
+    def _select_gpu(self) -> None:
+        """All of the node's GPUs stay visible, or NCCL could not reach its peers directly."""
+        if self._settings.device == "cuda":
+            import torch
+
+            torch.cuda.set_device(gpu_index(self._gpu_ids, os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+    def _load(self, group: "Group", threads: Threads) -> None:
+        from specray.models import hub
+        from specray.worker.resources import usable_cores
+        from specray.worker.runner import Runner
+
+        num_threads = threads.reserved or max(1, usable_cores() // threads.num_sharing)
+        folder = hub.fetch_weights(self._settings.model, quiet=True)
+        self._runner = Runner.load(self._settings, folder, group, num_threads)
+
+    def _listen(self, execute: Callable[[Any], object], plan_type: type, replies: bool) -> Endpoint:
+        listener = Listener(self._host)
+
+        def serve() -> None:
+            try:
+                self._select_gpu()  # the current device is a setting of each thread
+                listener.serve(execute, plan_type, replies)
+            except BaseException:
+                logger.exception("A step failed, so this worker stops.")
+            os._exit(1)
+
+        threading.Thread(target=serve, daemon=True).start()
+        return listener.endpoint
+
+
+class TargetWorker(_Worker):
+    def open_store(self, one_node: bool) -> Store:
+        from specray.models.parallel import open_store
+
+        if one_node:
+            context = ray.get_runtime_context()
+            return f"{context.get_temp_dir()}/{context.get_session_name()}/ranks-{uuid.uuid4().hex}"
+        self._store = open_store(self._host)
+        return self._host, self._store.port
+
+    def load(self, rank: int, size: int, store: Store | None, threads: Threads) -> None:
+        from specray.models.parallel import Group, join_store
+
+        group = Group()
+        if store:
+            backend = "nccl" if self._settings.device == "cuda" else "gloo"
+            group = Group.connect(join_store(store), rank, size, self._host, backend)
+        self._load(group, threads)
+
+    def listen(self, num_blocks: int) -> Endpoint:
+        from specray.worker.target import Target
+
+        self._runner.allocate(num_blocks)
+        return self._listen(Target(self._runner).execute, Plan, self._runner.model.group.rank == 0)
+
+
+class DraftWorker(_Worker):
+    def load(self, threads: Threads) -> None:
+        from specray.models.parallel import Group
+
+        self._load(Group(), threads)
+
+    def listen(self, num_blocks: int) -> Endpoint:
+        from specray.proposers.drafter import Drafter
+
+        self._runner.allocate(num_blocks)
+        return self._listen(Drafter(self._runner).execute, DraftPlan, replies=True)
+
+
+def gpu_index(assigned: list[Any], visible: str | None) -> int:
+    """CUDA's index for the GPU that Ray assigned, which Ray names as the node's mask does."""
+    return visible.split(",").index(str(assigned[0])) if visible else int(assigned[0])

@@ -1,0 +1,121 @@
+"""What `specray serve` does: check, download, start Ray, deploy, and clean up afterwards."""
+
+import contextlib
+import io
+import logging
+import re
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+import ray
+import torch
+from ray import serve
+from ray.serve.config import HTTPOptions, gRPCOptions
+
+from specray.config import CommandConfig
+from specray.errors import ConfigError, SpecrayError
+from specray.models import hub
+from specray.serve import loopback
+from specray.serve.app import GRPC_SERVICERS, bind, make_blueprint
+from specray.serve.local import local_ray
+from specray.serve.placement import Placement
+
+_APP_NAME = "specray"
+
+
+@contextlib.contextmanager
+def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[None]:
+    """The server answers for as long as the block runs."""
+    options = {
+        "logging_level": logging.ERROR,
+        "runtime_env": {
+            "worker_process_setup_hook": f"{loopback.__name__}.{loopback.install.__name__}",
+            "env_vars": {loopback.PUBLIC_ADDRESS: address(config.host, config.grpc_port)},
+        },
+    }
+    with contextlib.ExitStack() as stack:
+        if config.ray_address:
+            stack.enter_context(_joined_ray(config.ray_address, **options))
+            blueprint = make_blueprint(config, "GPU" in ray.cluster_resources())
+        else:
+            _check_ports(config)
+            blueprint = make_blueprint(config, torch.cuda.is_available())
+            for settings in filter(None, [blueprint.target, blueprint.draft]):
+                report(f"Fetching {settings.model.name}")
+                hub.fetch_weights(settings.model)
+            report("Starting Ray")
+            stack.enter_context(local_ray(**options))
+        cluster = ray.cluster_resources()
+        placement = Placement.plan(config, blueprint.target.device == "cuda", cluster)
+        placement.check(cluster)
+        report("Loading the weights")
+        stack.enter_context(_deployed(bind(config, blueprint, placement), config))
+        if not config.ray_address:
+            public = set() if loopback.is_loopback(config.host) else {config.port, config.grpc_port}
+            loopback.check_listeners(psutil.Process().children(recursive=True), public)
+        yield
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _check_ports(config: CommandConfig) -> None:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    with contextlib.ExitStack() as stack:
+        for flag, port in [("--port", config.port), ("--grpc-port", config.grpc_port)]:
+            try:
+                stack.enter_context(socket.create_server((config.host, port), family=family))
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot listen on {address(config.host, port)}; choose another {flag} or "
+                    f"--host: {error.strerror}"
+                ) from None
+
+
+@contextlib.contextmanager
+def _joined_ray(ray_address: str, **options: Any) -> Iterator[None]:
+    try:
+        ray.init(ray_address, **options)
+    except Exception as error:
+        raise ConfigError(f"cannot join the Ray at {ray_address}: {error}") from None
+    try:
+        if serve.status().proxies:
+            raise ConfigError(
+                f"Serve already runs on {ray_address}, on its own ports; use `serve deploy` there"
+            )
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _deployed(application: serve.Application, config: CommandConfig) -> Iterator[None]:
+    logging.getLogger("ray.serve").disabled = True  # this process's commentary; replicas have logs
+    try:
+        serve.start(
+            http_options=HTTPOptions(host=config.host, port=config.port),
+            grpc_options=gRPCOptions(port=config.grpc_port, grpc_servicer_functions=GRPC_SERVICERS),
+            logging_config={"log_level": "WARNING", "enable_access_log": False},
+        )
+        try:
+            serve.run(application, name=_APP_NAME)
+        except RuntimeError as error:
+            raise _explain(error) from None
+        yield
+    finally:
+        with contextlib.redirect_stdout(
+            io.StringIO()
+        ):  # Ray reports the controller's end as a fault
+            serve.shutdown()
+
+
+def _explain(error: RuntimeError) -> SpecrayError:
+    """`serve.run` leaves out why a constructor failed; the deployment's status has it."""
+    deployments = serve.status().applications[_APP_NAME].deployments.values()
+    messages = "\n".join(deployment.message for deployment in deployments)
+    if causes := re.findall(rf"{ConfigError.__name__}: (.+)", messages):
+        return ConfigError(causes[-1])
+    return SpecrayError(f"the server did not start: {error}\n{messages}")

@@ -1,0 +1,64 @@
+"""A Ray for this machine alone: it listens on loopback, calls nobody, and leaves nothing behind."""
+
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from specray.serve import loopback
+
+_PRIVACY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the LAN's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
+    "RAY_AUTH_MODE": "token",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    loopback.PRIVATE_HOST: "127.0.0.1",
+}
+# The user's environment overrides these.
+_TUNING = {
+    # Serve's throughput mode, less its direct ingress, which would open more ports
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve trips over its own
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # each round takes a core from a CPU's step
+    "RAY_enable_metrics_collection": "0",  # nothing could scrape them
+    "RAY_enable_worker_prestart": "0",
+    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
+}
+
+
+def prepare_environment() -> None:
+    """Must come before Ray is imported."""
+    assert "ray" not in sys.modules, "Ray has already read its environment"
+    # Given a token, Ray writes none into the user's home.
+    os.environ.update(_TUNING | dict(os.environ) | _PRIVACY, RAY_AUTH_TOKEN=secrets.token_hex(32))
+
+
+@contextlib.contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    import ray
+    from ray._private.node import Node
+
+    try:
+        # The API server asks the clouds' metadata addresses where it is, even with usage stats
+        # off. Serve does without it. On a Ray without this method, the patch raises.
+        with mock.patch.object(Node, "start_api_server"):
+            ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **options)
+        yield
+    finally:
+        children = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        psutil.wait_procs(children, timeout=2)

@@ -1,0 +1,81 @@
+"""What each process asks of Ray, and whether the cluster has it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from specray.config import ServeConfig
+from specray.errors import ConfigError
+
+# Without `cpus_per_worker`, processes take turns on the node's cores, and only register a sliver.
+SLIVER = 0.05
+_WORKER_ENV = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A replica's placement group has a bundle for the Router, then one for each rank."""
+
+    num_replicas: int
+    num_ranks: int
+    num_drafters: int
+    cpus_per_worker: int | None
+    on_gpus: bool
+    drafters_share: bool  # each drafter is on a rank's GPU, so within its bundle
+
+    @classmethod
+    def plan(cls, config: ServeConfig, on_gpus: bool, cluster: Mapping[str, float]) -> "Placement":
+        num_ranks = config.tensor_parallel_size
+        num_drafters = config.num_draft_workers if "draft" in config.enabled_proposers else 0
+        enough = cluster.get("GPU", 0) >= config.num_replicas * (num_ranks + num_drafters)
+        share = config.draft_gpu == "shared" or (config.draft_gpu == "auto" and not enough)
+        sizes = config.num_replicas, num_ranks, num_drafters
+        return cls(*sizes, config.cpus_per_worker, on_gpus, on_gpus and share)
+
+    def bundles(self) -> list[dict[str, float]]:
+        ranks = [self._resources(1 + self._num_guests(rank)) for rank in range(self.num_ranks)]
+        return [{"CPU": SLIVER}, *ranks]
+
+    def check(self, cluster: Mapping[str, float]) -> None:
+        """Ray would wait for what is missing, without a word."""
+        outside = 0 if self.drafters_share else self.num_drafters
+        replica = self.bundles() + [self._resources(1)] * outside
+        for name in ("GPU", "CPU"):
+            needed = self.num_replicas * sum(bundle.get(name, 0) for bundle in replica)
+            if round(needed, 4) > (present := cluster.get(name, 0)):
+                raise ConfigError(
+                    f"{self.num_replicas} replica(s) of {self.num_ranks} rank(s) and "
+                    f"{self.num_drafters} drafter(s) need {needed:g} {name}s, but Ray has "
+                    f"{present:g}: {needed - present:g} missing"
+                )
+
+    def rank_options(self, rank: int) -> dict[str, Any]:
+        return self._options(1 / 2 if self._num_guests(rank) else 1, self._in_bundle(rank))
+
+    def drafter_options(self, index: int) -> dict[str, Any]:
+        if not self.drafters_share:
+            return self._options(1, "DEFAULT")  # outside the group, so that it restarts alone
+        rank = index % self.num_ranks
+        return self._options(math.floor(50 / self._num_guests(rank)) / 100, self._in_bundle(rank))
+
+    def _num_guests(self, rank: int) -> int:
+        return len(range(rank, self.num_drafters, self.num_ranks)) if self.drafters_share else 0
+
+    def _resources(self, num_workers: int) -> dict[str, float]:
+        cpus = {"CPU": num_workers * (self.cpus_per_worker or SLIVER)}
+        return cpus | {"GPU": 1} if self.on_gpus else cpus
+
+    def _options(self, num_gpus: float, strategy: object) -> dict[str, Any]:
+        return {
+            "num_cpus": self.cpus_per_worker or SLIVER,
+            "num_gpus": num_gpus if self.on_gpus else 0,
+            "scheduling_strategy": strategy,
+            "runtime_env": {"env_vars": _WORKER_ENV} if self.on_gpus else None,
+        }
+
+    def _in_bundle(self, rank: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 1 + rank)

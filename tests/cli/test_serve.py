@@ -1,0 +1,76 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from specray.config import CommandConfig, read_config_file
+from specray.errors import ConfigError
+from specray.validation import parse
+from tests.support.server import free_ports
+
+
+def refusal(*arguments):
+    command = [sys.executable, "-m", "specray", *map(str, arguments)]
+    result = subprocess.run(command, input="hi\n", capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--tensor-parallel-size", "0"], "tensor_parallel_size: Input should be greater"),
+        (["--num-speculative-tokens", "many"], "must be 'auto' or 0 to 32, not 'many'"),
+        (["--proposers", "draft,oracle"], "not 'oracle'"),
+        (["x", "--proposers", "draft"], "needs a speculative_model"),
+        (["--max-model-len", "64", "--kv-cache-tokens", "32"], "must not exceed kv_cache_tokens"),
+        (["--config", "nowhere.yaml"], "cannot read nowhere.yaml"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(arguments, named):
+    assert named in refusal("serve", *arguments)
+
+
+def test_a_port_in_use_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = ["--port", *free_ports(1), "--grpc-port", taken.getsockname()[1]]
+        assert "choose another --grpc-port" in refusal("serve", tiny, *ports)
+
+
+def test_chat_without_a_server_says_so():
+    assert "UNAVAILABLE" in refusal("chat", "--address", f"127.0.0.1:{free_ports(1)[0]}")
+
+
+def test_flags_override_the_file(tmp_path):
+    (tmp_path / "a.yaml").write_text("max_model_len: 64\nkv_cache_tokens: 128\n")
+    assert "(32)" in refusal("serve", "--config", tmp_path / "a.yaml", "--kv-cache-tokens", 32)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = "model: modèle\r\n\r\nmax-num-seqs: '8'\r\nproposers: none\r\n"
+    (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
+    config = parse(CommandConfig, read_config_file(tmp_path / "a.yaml"), ConfigError)
+    assert (config.model, config.max_num_seqs, config.enabled_proposers) == ("modèle", 8, ())
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("port: 1\nhost: [", "line 2"),
+        ("- port", "key: value"),
+        ("grpc-port: 1\ngrpc_port: 2", "line 2: grpc_port is set twice"),
+        ("max_model_length: 9", "did you mean max_model_len"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, named):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=named):
+        parse(CommandConfig, read_config_file(tmp_path / "a.yaml"), ConfigError)
+
+
+def test_only_the_default_model_brings_the_default_draft():
+    assert CommandConfig().enabled_proposers == ("draft", "lookup")
+    assert CommandConfig(model="x").speculative_model is None

@@ -1,0 +1,45 @@
+import socket
+import threading
+from multiprocessing import AuthenticationError
+
+import pytest
+
+from specray.engine.messages import Distribution, Draft
+from specray.serve.channel import Channel, Listener
+
+
+def worker(execute, replies=True):
+    listener = Listener("127.0.0.1")
+    threading.Thread(target=listener.serve, args=(execute, Draft, replies), daemon=True).start()
+    return listener.endpoint
+
+
+def test_every_worker_gets_each_plan_and_results_keep_their_order():
+    seen = []
+    channel = Channel([worker(lambda plan: plan), worker(seen.append, replies=False)], Draft)
+    plans = [Draft(i, 0, list(range(50_000)), (Distribution([1], [0.1]),)) for i in range(20)]
+    assert [future.result(30) for future in [channel.submit(plan) for plan in plans]] == plans
+    channel.close()
+    channel.closed.result(30)
+    assert seen == plans[: len(seen)] != []
+
+
+def test_a_stranger_is_turned_away_and_the_engine_still_gets_in():
+    endpoint = worker(lambda plan: plan)
+    with socket.create_connection(endpoint[:2]) as stranger:
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+    with pytest.raises(AuthenticationError):
+        Channel([endpoint._replace(key=b"wrong")], Draft)
+    assert Channel([endpoint], Draft).submit(Draft(1, 2, [3])).result(30) == Draft(1, 2, [3])
+
+
+def test_losing_any_worker_fails_what_is_pending_and_what_follows():
+    def leave(plan):
+        raise EOFError
+
+    stuck = threading.Event()
+    channel = Channel([worker(lambda plan: stuck.wait()), worker(leave, replies=False)], Draft)
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            channel.submit(Draft(0, 0, [])).result(30)
+    stuck.set()

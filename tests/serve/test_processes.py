@@ -1,0 +1,126 @@
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from specray import Client, SamplingParams, SpeculationParams
+from specray.config import DEFAULT_DRAFT_MODEL
+from specray.errors import ConfigError
+from specray.models import hub
+from specray.models.families import read_spec
+from specray.serve.loopback import check_listeners
+from tests.support.server import GUARD, Server, wait_for
+from tests.support.tiny import edit_json, load_oracle, save_model
+
+pytestmark = pytest.mark.ray
+SEEDED = SamplingParams(seed=5, max_tokens=30, ignore_eos=True)
+
+
+def test_every_port_is_on_loopback(server):
+    processes = [server.process, *server.process.children(recursive=True)]
+    connections = [each for process in processes for each in process.net_connections("inet")]
+    addresses = [each.laddr for each in connections if not each.raddr]
+    assert int(server.grpc_address.split(":")[1]) in [port for _, port in addresses]
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip, _ in addresses)
+
+
+def test_a_port_beyond_loopback_stops_the_start(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)):
+        check_listeners([psutil.Process()], set())
+        real = psutil.Process().net_connections("tcp")
+    exposed = [each._replace(laddr=("::", 7)) for each in real]
+    monkeypatch.setattr(psutil.Process, "net_connections", lambda *_: exposed)
+    check_listeners([psutil.Process()], {7})
+    with pytest.raises(ConfigError, match="listens on :: port 7"):
+        check_listeners([psutil.Process()], set())
+
+
+def test_nothing_calls_out_or_writes_into_the_home(server, client):
+    client.generate("hi", SEEDED)
+    assert server.outbound.read_text() == ""
+    assert list(server.home.iterdir()) == []
+    commands = [" ".join(child.cmdline()) for child in server.process.children(recursive=True)]
+    assert not [command for command in commands if "dashboard.py" in command]
+
+
+def test_the_guard_would_notice_a_call(tmp_path):
+    # Only the audit event is raised; no socket exists.
+    program = "import sys; sys.audit('socket.connect', None, ('example.invalid', 80))"
+    environment = {"PYTHONPATH": str(GUARD), "OUTBOUND_LOG": str(tmp_path / "log")}
+    assert subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True
+    ).returncode
+    assert "example.invalid" in (tmp_path / "log").read_text()
+
+
+def test_a_killed_drafter_costs_only_speed_and_comes_back(server, client):
+    def ask():
+        drafts = SpeculationParams(proposers=["draft"])
+        return client.generate("hi", SEEDED, drafts, timeout=60)[0]
+
+    before, (drafter,) = ask(), server.workers("draft")
+    os.kill(drafter["pid"], signal.SIGKILL)
+    assert ask().token_ids == before.token_ids
+    wait_for(lambda: ask().speculation == before.speculation, 120, "the same acceptance")
+    assert server.workers("draft")[0]["pid"] != drafter["pid"]
+
+
+def test_chat_shows_the_answer_and_its_figures(server, plain):
+    flags = ["--address", server.grpc_address, "--max-tokens", "20", "--temperature", "0"]
+    command = [sys.executable, "-m", "specray", "chat", *flags]
+    shown = subprocess.check_output(command, input="hi\n\nmore\n", text=True, timeout=120)
+    (expected,) = plain(
+        [{"role": "user", "content": "hi"}], SamplingParams(temperature=0, max_tokens=20)
+    )
+    assert [c for c in expected.text if c.isalnum()] == [
+        c for c in shown.split("\n[")[0] if c.isalnum()
+    ]
+    assert shown.count("tokens/s") == shown.count("tokens per step") == 2
+
+
+def test_a_checkpoint_that_fails_in_a_rank_is_reported_in_one_line(tmp_path):
+    folder = save_model(tmp_path / "model")
+    edit_json(tmp_path / "model/config.json", num_hidden_layers=3)
+    server = Server(tmp_path, folder)
+    assert server.process.wait(300) == 1
+    log = server.log.read_text()
+    assert log.splitlines()[-1].startswith(f"specray: {folder} lacks the tensor model.layers.2")
+    assert "Traceback" not in log
+
+
+@pytest.mark.hub
+def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(tmp_path):
+    def download(name):
+        return hub.fetch_weights(read_spec(name, hub.fetch_metadata(name)))
+
+    target, draft = map(download, ["HuggingFaceTB/SmolLM2-360M-Instruct", DEFAULT_DRAFT_MODEL])
+    questions = ["Write a Python function that reverses a list.", "Why is the sky blue?"]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    flags = [
+        "--speculative-model",
+        draft,
+        "--tensor-parallel-size",
+        2,
+        "--num-speculative-tokens",
+        4,
+    ]
+    with Server(tmp_path, target, *flags) as server, Client(server.grpc_address) as client:
+        sampling = SamplingParams(temperature=0, max_tokens=48)
+        answers = [client.generate(chat, sampling)[0] for chat in chats]
+        assert server.stop(signal.SIGINT) == []
+
+    tokenizer, oracle = AutoTokenizer.from_pretrained(target), load_oracle(target)
+    for chat, answer in zip(chats, answers, strict=True):
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        expected = oracle.generate(**inputs, max_new_tokens=48, do_sample=False)[0]
+        assert answer.token_ids == expected[inputs["input_ids"].shape[1] :].tolist()
+        assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+        assert answer.speculation.accepted_tokens > 15

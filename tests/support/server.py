@@ -1,0 +1,102 @@
+"""`specray serve` as a user starts it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+GUARD = Path(__file__).parent / "guard"
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def wait_for(condition, seconds, what):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    """Every Python process under it is kept from the network, and has an empty home."""
+
+    def __init__(self, folder, *arguments, command=(sys.executable, "-m", "specray"), path=()):
+        port, grpc_port = free_ports(2)
+        self.url, self.grpc_address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
+        self.log, self.outbound, self.home = folder / "log", folder / "outbound", folder / "home"
+        self.home.mkdir()
+        self.outbound.touch()
+        environment = os.environ | {
+            "HOME": str(self.home),
+            "PYTHONPATH": os.pathsep.join(map(str, [GUARD, *path])),
+            "OUTBOUND_LOG": str(self.outbound),
+        }
+        ports = ["--port", port, "--grpc-port", grpc_port]
+        with self.log.open("w") as log:
+            self.process = psutil.Popen(
+                [*command, "serve", *map(str, [*arguments, *ports])],
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                cwd=folder,
+            )
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: "Ready" in self.log.read_text() or self.ended(), 300, "the server")
+            assert not self.ended(), self.log.read_text()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def ended(self):
+        return self.process.poll() is not None
+
+    def stop(self, number=signal.SIGTERM):
+        """Returns the processes that it left behind."""
+        if self.ended():
+            return []
+        children = self.process.children(recursive=True)
+        self.process.send_signal(number)
+        self.process.wait(90)
+        return [child for child in children if _is_alive(child)]
+
+    @contextlib.contextmanager
+    def paused(self, pid):
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+    def status(self):
+        return httpx.get(f"{self.url}/status", timeout=30).json()
+
+    def workers(self, role):
+        return [worker for worker in self.status()["workers"] if worker["role"] == role]
+
+
+def _is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
