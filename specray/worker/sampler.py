@@ -14,7 +14,7 @@ DRAFT_TOP_K = 32  # a `rejection` drafter samples from this many tokens, and sen
 
 
 class Sampler:
-    """Takes this rank's columns of the logits, and overwrites them. Nothing waits for the device."""
+    """Takes this rank's columns of the logits, and overwrites them. It never waits for a GPU."""
 
     def __init__(self, model: Decoder, staging: Staging) -> None:
         self._ops = model.ops

@@ -44,7 +44,7 @@ class Target:
         return segment
 
     def _verify(self, logits: Tensor, chunks: list[Chunk]) -> list[Verdict]:
-        """Sample every position, and keep the tokens up to the first that differs from the draft."""
+        """Sample every position, and keep tokens up to the first that differs from the draft."""
         drafts = [chunk.draft.token_ids if chunk.draft else [] for chunk in chunks]
         sequences = [self.sequences[chunk.lease] for chunk in chunks]
         rows = Rows(sequences, [len(draft) + 1 for draft in drafts], drafts)

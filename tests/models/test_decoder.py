@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ def all_logits(runner, tokens):
     """By a prefill, a second chunk and a decode step, over scattered blocks."""
     runner.allocate(16)
     blocks, cuts = array("i", [9, 2, 14, 0, 7, 3, 11, 5, 1, 12]), [0, 17, len(tokens) - 1, None]
-    chunks = [(start, tokens[start:stop]) for start, stop in zip(cuts, cuts[1:], strict=False)]
+    chunks = [(start, tokens[start:stop]) for start, stop in pairwise(cuts)]
     logits = torch.cat([runner.forward([Segment(ids, at, blocks, len(ids))]) for at, ids in chunks])
     return runner.model.group.gather_columns(logits, runner.model.spec.vocab_size)
 

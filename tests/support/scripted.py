@@ -50,7 +50,7 @@ def scripted_llm(folder, target, draft=None, **settings):
         return LLM(folder, **{"num_speculative_tokens": 4, "device": "cpu"} | settings)
 
 
-def says(tokens, after=1, then=ord(".")):
+def says(tokens, after=1, then=b"."[0]):
     """A script that answers any prompt of `after` tokens with these."""
     return lambda context: {[*tokens, then][min(len(context) - after, len(tokens))]: 0.0}
 

@@ -1,0 +1,81 @@
+"""What the benchmarks share: questions, a server, and timed requests."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from specray import Client, Completion
+from specray.api.completion import join
+
+# Spec-Bench's other categories together form its sixth task.
+TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
+
+Chat = list[dict[str, str]]
+
+
+def read_spec_bench(path: Path, per_task: int, skip: int = 0) -> dict[str, list[Chat]]:
+    """Each task's questions, evenly spaced over the file, as their first turn."""
+    by_task = defaultdict(list)
+    for line in path.read_text().splitlines():
+        row = json.loads(line)
+        task = row["category"] if row["category"] in TASKS else TASKS[0]
+        by_task[task].append([{"role": "user", "content": row["turns"][0]}])
+    return {
+        task: by_task[task][skip :: len(by_task[task]) // per_task][:per_task] for task in TASKS
+    }
+
+
+@contextlib.contextmanager
+def serving(flags: Sequence[str]) -> Iterator[Client]:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as http,
+        socket.create_server(("127.0.0.1", 0)) as grpc,
+    ):
+        port, grpc_port = (str(each.getsockname()[1]) for each in (http, grpc))
+    command = [sys.executable, "-m", "specray", "serve", "--port", port, "--grpc-port", grpc_port]
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not any(line.startswith("Ready") for line in server.stdout or ()):
+                sys.exit("the server did not start")
+            with Client(f"127.0.0.1:{grpc_port}") as client:
+                yield client
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+@dataclass(frozen=True)
+class Timed:
+    answer: Completion
+    first_token_s: float
+    decode_s: float  # from the first piece to the last
+    decode_tokens: int
+    decode_steps: int
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.decode_tokens / self.decode_s
+
+    @property
+    def step_s(self) -> float:
+        return self.decode_s / self.decode_steps
+
+
+def timed(stream: Iterable[Completion]) -> Timed:
+    start = time.perf_counter()
+    pieces, times = zip(*((piece, time.perf_counter()) for piece in stream), strict=True)
+    first, (answer,) = pieces[0], join(pieces)
+    return Timed(
+        answer,
+        times[0] - start,
+        times[-1] - times[0],
+        len(answer.token_ids) - len(first.token_ids),
+        answer.speculation.target_steps - first.speculation.target_steps,
+    )
