@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 CSRC := $(wildcard kernels/specray_kernels/cpu/csrc/*)
 PROTO := specray/api/proto/inference.proto
 
-.PHONY: run install test lint proto constraints
+.PHONY: run install test test-kernels lint proto constraints
 
 run: install
 	$(BIN)/specray serve $(ARGS)
@@ -11,7 +12,10 @@ run: install
 install: .venv/.installed
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-kernels: install
+	$(PYTEST) tests/kernels $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -128,7 +128,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         root, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-    if values is None:
+    if root is None or values is None:
         return {}
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value` lines")

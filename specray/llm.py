@@ -1,8 +1,7 @@
 """The engine in one process, without Ray."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from specray.api.frontend import Frontend
 from specray.api.generation import Generation
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.config import EngineConfig
+from specray.engine.inline import Inline
 from specray.engine.sizing import count_draft_blocks
 from specray.errors import ConfigError
 from specray.models import hub
@@ -23,9 +23,6 @@ from specray.worker.resources import usable_cores
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
 from specray.worker.target import Target
-
-PlanT = TypeVar("PlanT")
-ResultT = TypeVar("ResultT")
 
 
 class LLM:
@@ -84,21 +81,6 @@ class LLM:
                 self._engine.abort(job.id)
         while self._engine.has_work:
             self._engine.step()
-
-
-class Inline(Generic[PlanT, ResultT]):
-    """An executor that runs each plan at once."""
-
-    def __init__(self, execute: Callable[[PlanT], ResultT]) -> None:
-        self._execute = execute
-
-    def submit(self, plan: PlanT) -> Future[ResultT]:
-        future: Future[ResultT] = Future()
-        try:
-            future.set_result(self._execute(plan))
-        except Exception as error:
-            future.set_exception(error)
-        return future
 
 
 def _load(settings: WorkerSettings) -> Runner:

@@ -12,16 +12,21 @@ __all__ = ["Heads", "Matrix", "Ops", "Ragged", "select_ops"]
 
 def select_ops(device: torch.device, dtype: torch.dtype, num_threads: int) -> Ops:
     """The fastest back end for weights of `dtype` on `device`."""
-    if device.type != "cpu":
-        return ReferenceOps(device, dtype)
+    on_gpu = device.type == "cuda"
     try:
+        if on_gpu:
+            from specray_kernels.gpu import TritonOps
+
+            return TritonOps(device, dtype)
         from specray_kernels.cpu import CpuOps
+
+        return CpuOps(num_threads)
     except ImportError as error:
+        remedy = "Triton" if on_gpu else "a C compiler, then reinstall specray"
         warnings.warn(
-            f"specray's CPU kernels are not built ({error}), so PyTorch's run instead, on which "
-            "speculation gains nothing. Install a C compiler, then reinstall specray.",
+            f"specray's own kernels cannot be loaded ({error}), so PyTorch's run instead, which "
+            f"are much slower, above all with speculation. Install {remedy}.",
             stacklevel=2,
         )
-        torch.set_num_threads(num_threads)
-        return ReferenceOps()
-    return CpuOps(num_threads)
+    torch.set_num_threads(num_threads)
+    return ReferenceOps(device, dtype if on_gpu else torch.float32)

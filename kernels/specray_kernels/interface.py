@@ -56,6 +56,7 @@ class Ops(Protocol):
     name: str
     device: torch.device
     activation_dtype: torch.dtype
+    capturable: bool  # whether its ops can run inside a CUDA graph
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Move a weight [outputs, inputs] to the device, for `linear` and `embed`."""

@@ -15,6 +15,7 @@ class ReferenceOps(Ops):
         self.name = "reference"
         self.device = torch.device(device)
         self.activation_dtype = activation_dtype
+        self.capturable = False
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         if bias is not None:
@@ -70,7 +71,9 @@ class ReferenceOps(Ops):
             keys, values = (half[blocks, :, context % block_size] for half in cache)
             distance = context[tokens.start - tokens.stop :, None] - context
             out[tokens] = F.scaled_dot_product_attention(
-                *(x.transpose(0, 1).float() for x in (queries[tokens], keys, values)),
+                queries[tokens].transpose(0, 1).float(),
+                keys.transpose(0, 1).float(),
+                values.transpose(0, 1).float(),
                 attn_mask=(distance >= 0) & (distance < (heads.window or length)),
                 enable_gqa=True,
             ).transpose(0, 1)

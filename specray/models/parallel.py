@@ -5,9 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+dist: Any = torch.distributed  # its stores and back ends have no public types
 _TIMEOUT = timedelta(minutes=30)  # ranks wait here for the slowest one's download
 
 
@@ -18,7 +18,7 @@ def share(total: int, index: int, num_parts: int) -> range:
     return range(start, start + size + (index < extra))
 
 
-def open_store(host: str) -> dist.TCPStore:
+def open_store(host: str) -> Any:
     """A meeting point for ranks on several nodes. Left to itself it would listen everywhere."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
@@ -28,7 +28,7 @@ def open_store(host: str) -> dist.TCPStore:
     )
 
 
-def join_store(where: str | tuple[str, int]) -> dist.Store:
+def join_store(where: str | tuple[str, int]) -> Any:
     """Ranks on one node meet in a file: a TCPStore asks the DNS about even a loopback address."""
     store = dist.FileStore(where) if isinstance(where, str) else dist.TCPStore(*where)
     store.set_timeout(_TIMEOUT)
@@ -42,19 +42,20 @@ class Group:
         self.rank = rank
         self.size = size
         self._backend = backend
+        # Whether its collectives can run inside a CUDA graph.
+        self.capturable = backend is None or backend.name() == "nccl"
 
     @classmethod
-    def connect(cls, store: dist.Store, rank: int, size: int, host: str, backend: str) -> "Group":
+    def connect(cls, store: Any, rank: int, size: int, host: str, backend: str) -> "Group":
         """Returns when all ranks have joined. `host` is this rank's own address."""
-        c10d: Any = dist
         if backend == "nccl":
-            options = c10d.ProcessGroupNCCL.Options()
+            options = dist.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT
-            return cls(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
-        options = c10d.ProcessGroupGloo._Options()
-        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=host)]
+            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, options))
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
-        return cls(rank, size, c10d.ProcessGroupGloo(store, rank, size, options))
+        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
 
     def share(self, total: int) -> range:
         return share(total, self.rank, self.size)

@@ -12,6 +12,7 @@ from specray.worker.rows import Rows
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
 from specray.worker.sequence import Sequence
+from specray.worker.warm_up import warm_up
 
 
 class _DraftSequence(Sequence):
@@ -42,6 +43,7 @@ class Drafter:
         self.sequences: dict[int, _DraftSequence] = {}  # by lease
         self._runner = runner
         self._sampler = Sampler(runner.model, runner.staging)
+        warm_up(runner, self._sampler, drafts=True)
 
     @torch.inference_mode()
     def execute(self, plan: DraftPlan) -> list[Draft]:

@@ -117,8 +117,9 @@ class Channel(Generic[PlanT, ResultT]):
         finally:
             self.close()
             with self._lock:
-                for each in [*self._connections, *self._sockets]:
-                    each.close()
+                for connection, peer in zip(self._connections, self._sockets, strict=True):
+                    connection.close()
+                    peer.close()
                 while self._pending:
                     self._pending.popleft().set_exception(ConnectionError("a worker is gone"))
                 self.closed.set_result(None)

@@ -78,4 +78,6 @@ class Placement:
         }
 
     def _in_bundle(self, rank: int) -> PlacementGroupSchedulingStrategy:
-        return PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), 1 + rank)
+        group = ray.util.get_current_placement_group()
+        assert group, "only a Router, within its placement group, starts workers"
+        return PlacementGroupSchedulingStrategy(group, 1 + rank)

@@ -13,6 +13,7 @@ from specray.models.decoder import Decoder
 from specray.models.parallel import Group
 from specray.worker import resources
 from specray.worker.batch import Batch, Segment, Shape, flatten
+from specray.worker.graphs import BUCKETS, Graphs
 from specray.worker.settings import WorkerSettings
 from specray.worker.staging import Staging
 from specray_kernels import select_ops
@@ -28,6 +29,7 @@ class Runner:
         self.staging = Staging(model.ops.device)
         self.num_blocks = 0
         self._cache: list[Tensor] = []  # by layer
+        self._graphs: Graphs | None = None
 
     @classmethod
     def load(
@@ -47,13 +49,25 @@ class Runner:
         per_token = sum(layer.nbytes for layer in self.model.new_cache(1, 1))
         return Room(resources.device_name(device), free_bytes, peak_bytes, per_token)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int, use_graphs: bool | None = None) -> None:
+        """All ranks must call this together: capturing a graph runs their collectives."""
+        model = self.model
         self.num_blocks = num_blocks
-        self._cache = self.model.new_cache(num_blocks, self.settings.block_size)
+        self._cache = model.new_cache(num_blocks, self.settings.block_size)
+        if use_graphs is None:
+            use_graphs = model.ops.capturable and model.group.capturable
+        self._graphs = (
+            Graphs(model, self._cache, self.settings, self.staging) if use_graphs else None
+        )
 
     def forward(self, segments: list[Segment], token_ids: Tensor | None = None) -> Tensor:
-        """This rank's columns of the wanted logits. `token_ids` replaces the segments' own."""
+        """This rank's columns of the wanted logits, good until the next call.
+
+        `token_ids`, on the device, replaces the segments' own.
+        """
         shape = Shape.of(segments)
+        if self._graphs and shape.num_tokens <= self._graphs.max_tokens:
+            return self._graphs.forward(segments, shape, token_ids)
         buffer = self.staging.upload(flatten(segments, self.settings.block_size, shape))
         batch = Batch.view(buffer, shape)
         if token_ids is not None:
@@ -64,7 +78,6 @@ class Runner:
         if self.model.ops.device.type == "cuda":
             torch.cuda.synchronize()
 
-    @torch.inference_mode()
     def _profile_peak(self) -> int:
         """Run the largest step on a cache of one block, which all its tokens overwrite."""
         num_tokens = self.settings.max_num_batched_tokens
@@ -74,8 +87,11 @@ class Runner:
         self.forward([Segment([0], 0, array("i", [0]), 1)] * num_tokens)
         self.synchronize()
         self._cache = []
+        forward = torch.cuda.max_memory_allocated() - before
         sampling = _LOGIT_COPIES * num_tokens * self.settings.model.vocab_size * 4
-        return max(torch.cuda.max_memory_allocated() - before, sampling)
+        # Graphs keep memory of their own: their activations, and their logits once more.
+        graphs = 2 * forward * min(BUCKETS[-1], num_tokens) // num_tokens
+        return max(forward, sampling) + graphs
 
 
 def _check_fit(weights: Weights, settings: WorkerSettings, num_ranks: int) -> None:

@@ -11,6 +11,7 @@ from specray.worker.rows import Rows, Stream
 from specray.worker.staging import Staging
 
 DRAFT_TOP_K = 32  # a `rejection` drafter samples from this many tokens, and sends them all
+_MAX_EXCHANGED = 256  # the largest top-k for which ranks exchange candidates, not all logits
 
 
 class Sampler:
@@ -32,7 +33,7 @@ class Sampler:
         `rejection` rule, and yield their draft token exactly if they accept it.
         """
         first_id = self._first_id
-        if drafted or rows.where(_truncates):
+        if drafted or rows.where(self._needs_all_logits):
             logits, first_id = self.gather(logits), 0
         temperature = self._shape(logits, first_id, rows)
         if drafted:
@@ -61,8 +62,33 @@ class Sampler:
         if rows.where(_truncates):
             top_k = upload(rows.setting("top_k", np.int32))
             top_p, min_p = upload(rows.setting("top_p")), upload(rows.setting("min_p"))
-            self._ops.truncate(logits, temperature, top_k, top_p, min_p)
+            if logits.shape[1] == self._vocab_size:
+                self._ops.truncate(logits, temperature, top_k, top_p, min_p)
+            else:
+                count = max(rows.sequences[i].sampling.top_k for i in rows.where(_truncates))
+                self._truncate_shard(logits, max(count, 1), temperature, top_k, top_p, min_p)
         return temperature
+
+    def _needs_all_logits(self, sampling: Sampling) -> bool:
+        """Top-k, and top-p after it, need only each rank's best k; min-p only the very best."""
+        if sampling.temperature and sampling.top_k:
+            return sampling.top_k > min(_MAX_EXCHANGED, self._vocab_size // self._group.size)
+        return sampling.temperature > 0 and sampling.top_p < 1
+
+    def _truncate_shard(
+        self,
+        logits: Tensor,
+        count: int,
+        temperature: Tensor,
+        top_k: Tensor,
+        top_p: Tensor,
+        min_p: Tensor,
+    ) -> None:
+        best = torch.cat(self._group.gather(logits.topk(count).values), dim=1)
+        self._ops.truncate(best, temperature, top_k, top_p, min_p)
+        lowest_kept = best.where(best > -torch.inf, torch.inf).amin(dim=1)
+        cutoff = lowest_kept.where(top_k > 0, best.amax(dim=1) + temperature * min_p.log())
+        logits.masked_fill_((logits < cutoff[:, None]) & (temperature[:, None] > 0), -torch.inf)
 
     def _keys(self, rows: Rows, stream: Stream) -> Tensor:
         if not rows.where(lambda sampling: sampling.temperature):

@@ -35,5 +35,8 @@ class Staging:
         if self._used > len(self._pinned):
             # PyTorch holds the old buffer back until the copies from it are done.
             size = max(2 * self._used, 1 << 20)
-            self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            with torch.inference_mode(False):  # it outlives the step
+                self._pinned = torch.empty(
+                    size, dtype=torch.uint8, pin_memory=self._device.type == "cuda"
+                )
         return self._pinned[start : self._used]

@@ -12,6 +12,7 @@ from specray.worker.rows import Rows
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
 from specray.worker.sequence import Sequence
+from specray.worker.warm_up import warm_up
 
 
 class Target:
@@ -19,6 +20,7 @@ class Target:
         self.sequences: dict[int, Sequence] = {}  # by lease
         self._runner = runner
         self._sampler = Sampler(runner.model, runner.staging)
+        warm_up(runner, self._sampler, drafts=False)
 
     @torch.inference_mode()
     def execute(self, plan: Plan) -> list[Verdict]:

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from specray.config import EngineConfig
+from specray.engine.inline import Inline
 from specray.engine.messages import Sampling
 from specray.engine.request import Job, Speculation
-from specray.llm import Inline
 from specray.proposers.draft_model import DraftModelProposer
 from specray.proposers.drafter import Drafter
 from specray.resolve import resolve

@@ -1,19 +1,36 @@
 import pytest
 import torch
 
-from specray_kernels.cpu import CpuOps
+from tests.support.backends import TRITON_DEVICES, OnDevice, triton_ops
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_and_poisoned():
+    """In deterministic mode `empty` gives NaN, so an output that a kernel skips is noticed."""
     torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=["best", "portable"])
+def _cpu_ops(name):
+    from specray_kernels.cpu import CpuOps
+
+    return CpuOps(2, portable=name == "portable")
+
+
+@pytest.fixture(params=["native", "portable"])
 def cpu_ops(request):
-    return CpuOps(2, portable=request.param == "portable")
+    return _cpu_ops(request.param)
 
 
-@pytest.fixture
-def ops(cpu_ops):
-    return cpu_ops
+@pytest.fixture(params=TRITON_DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["native", "portable", *TRITON_DEVICES])
+def ops(request):
+    if request.param in ("native", "portable"):
+        return _cpu_ops(request.param)
+    return OnDevice(triton_ops(request.param))

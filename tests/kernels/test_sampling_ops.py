@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specray_kernels import noise
 from specray_kernels.reference import ReferenceOps
@@ -29,12 +28,19 @@ def columns(settings):
     return temperature, top_k.int(), top_p, min_p
 
 
-def check_truncation(ops):
-    logits = torch.randn(len(SETTINGS), 1003) * 3
+def truncated(ops, width):
+    logits = torch.randn(len(SETTINGS), width, generator=torch.Generator().manual_seed(0)) * 3
     logits[:, 5] = -math.inf
     kept = logits.clone()
     ops.truncate(kept, *columns(SETTINGS))
-    for row, result, (temperature, top_k, top_p, min_p) in zip(logits, kept, SETTINGS, strict=True):
+    return logits, kept
+
+
+def test_the_reference_keeps_what_transformers_keeps():
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    rows = zip(*truncated(REFERENCE, 1003), SETTINGS, strict=True)
+    for row, result, (temperature, top_k, top_p, min_p) in rows:
         scores = row[None] / temperature
         warpers = TopKLogitsWarper(top_k or 9999), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)
         for warper in warpers:
@@ -42,12 +48,9 @@ def check_truncation(ops):
         assert torch.equal(result, row.where(scores[0].isfinite(), -math.inf))
 
 
-def test_truncation_keeps_what_transformers_keeps(ops):
-    check_truncation(ops)
-
-
-def test_the_reference_keeps_what_transformers_keeps():
-    check_truncation(REFERENCE)
+@pytest.mark.parametrize("width", [1003, 5003])
+def test_truncation_keeps_what_the_reference_keeps(ops, width):
+    assert torch.equal(truncated(ops, width)[1], truncated(REFERENCE, width)[1])
 
 
 def test_equal_logits_stay_together_and_greedy_rows_whole(ops):

@@ -5,10 +5,10 @@ from concurrent.futures import Future
 import pytest
 
 from specray import LLM, SamplingParams, SpeculationParams
+from specray.engine.inline import Inline
 from specray.engine.messages import Sampling
 from specray.engine.request import Job, Speculation
 from specray.errors import ConfigError
-from specray.llm import Inline
 from specray.proposers.drafter import Drafter
 from tests.support.scripted import says, scripted_llm
 from tests.support.tiny import VOCAB_SIZE, save_model

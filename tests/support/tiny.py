@@ -4,8 +4,10 @@ import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+logging.disable_progress_bar()
 
 # An id up to 244 is that byte; valid UTF-8 has no higher one.
 ST, OP, BOS, EOS, END = range(245, 250)

@@ -8,7 +8,7 @@ import torch
 
 from specray import LLM, SamplingParams, SpeculationParams
 from specray.config import EngineConfig
-from specray.llm import Inline
+from specray.engine.inline import Inline
 from specray.resolve import resolve
 from specray.worker.runner import Runner
 from specray.worker.target import Target

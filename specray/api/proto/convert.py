@@ -25,7 +25,8 @@ def read_request(request: pb.GenerateRequest, streams: bool) -> Query:
         for each in request.messages
     ]
     conversation = [message.model_dump(exclude_none=True) for message in messages]
-    prompt: Prompt = conversation or list(request.prompt_token_ids) or request.prompt
+    token_ids = list(request.prompt_token_ids)
+    prompt: Prompt = conversation or token_ids or request.prompt
     speculation = _fields(request.speculation)
     if speculation.pop("auto_num_tokens", False):
         speculation["num_tokens"] = "auto"

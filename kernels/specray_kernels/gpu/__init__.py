@@ -1,0 +1,58 @@
+"""The Triton kernels. Dense products stay with cuBLAS, through the reference's.
+
+No op reads a tensor on the host, and grids follow from shapes alone, so all can be captured in a
+CUDA graph.
+"""
+
+import torch
+from torch import Tensor
+
+from specray_kernels.gpu import attention, rowwise, sampling
+from specray_kernels.interface import Heads, Ragged
+from specray_kernels.reference import ReferenceOps
+
+_H100_MULTIPROCESSORS = 132  # assumed where there is no GPU to ask
+
+
+class TritonOps(ReferenceOps):
+    def __init__(self, device: torch.device | str, activation_dtype: torch.dtype) -> None:
+        super().__init__(device, activation_dtype)
+        self.name = "triton"
+        self.capturable = self.device.type == "cuda"
+        self._num_multiprocessors = _H100_MULTIPROCESSORS
+        if self.device.type == "cuda":
+            properties = torch.cuda.get_device_properties(self.device)
+            self._num_multiprocessors = properties.multi_processor_count
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.add_rms_norm(x, residual, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_mul(gate_up)
+
+    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+        rowwise.rope_store(qkv, heads, cache, ragged)
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
+        return attention.attend(qkv, heads, cache, ragged, self._num_multiprocessors)
+
+    def truncate(
+        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+    ) -> None:
+        sampling.truncate(logits, temperature, top_k, top_p, min_p)
+
+    def sample(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits, temperature, keys, first_id)
+
+    def reject(
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        keys: Tensor,
+        drafted: Tensor,
+        draft_ids: Tensor,
+        draft_probs: Tensor,
+    ) -> None:
+        sampling.reject(logits, temperature, keys, drafted, draft_ids, draft_probs)

@@ -1,0 +1,190 @@
+"""Paged attention over a ragged batch: one kernel for prefill, decoding and verification.
+
+A program takes one KV head and a tile of one request's queries: consecutive tokens, each with all
+the heads of its group. So a draft's tokens share one read of the KV. When there are too few tiles
+to fill the GPU, each is split along the context, and a second kernel merges the parts.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specray_kernels.interface import Heads, Ragged
+
+_TILE_QUERIES = 64
+_MAX_SPLITS = 32
+_MIN_SPLIT_LEN = 128  # a shorter part costs more to merge than it saves
+# A padded batch has far fewer real tiles than its grid has room for, so aim high.
+_PROGRAMS_PER_MULTIPROCESSOR = 16
+
+
+def attend(
+    qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged, num_multiprocessors: int
+) -> Tensor:
+    num_tokens, num_requests, dim = len(qkv), len(ragged.context_lens), heads.head_dim
+    group = heads.num_heads // heads.num_kv_heads
+    num_tiles = num_tokens * group // _TILE_QUERIES + num_requests  # at most
+    wanted = num_multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (num_tiles * heads.num_kv_heads)
+    # The parts are float32 copies of the output, which a long prefill cannot afford.
+    num_splits = max(1, min(wanted, _MAX_SPLITS, 2048 // num_tokens))
+    padded_dim = max(16, triton.next_power_of_2(dim))
+
+    out = qkv.new_empty(num_tokens, heads.num_heads * dim)
+    parts, log_totals = out, None
+    if num_splits > 1:
+        parts = qkv.new_empty(num_tokens * heads.num_heads, num_splits, dim, dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:2])
+    _attend[num_tiles, heads.num_kv_heads, num_splits](
+        parts,
+        log_totals,
+        qkv,
+        cache[0],
+        cache[1],
+        ragged.query_starts,
+        ragged.context_lens,
+        ragged.block_starts,
+        ragged.block_ids,
+        num_requests,
+        SCALE=math.log2(math.e) / math.sqrt(dim),  # the softmax is taken in base 2
+        WINDOW=heads.window,
+        NUM_KV_HEADS=heads.num_kv_heads,
+        GROUP=group,
+        DIM=dim,
+        PADDED_DIM=padded_dim,
+        BLOCK_SIZE=cache.shape[3],
+        TILE_QUERIES=_TILE_QUERIES,
+        TILE_KEYS=64 if padded_dim * qkv.itemsize <= 256 else 16,
+        MIN_SPLIT_LEN=_MIN_SPLIT_LEN,
+        num_stages=3,
+    )
+    if num_splits > 1:
+        _merge[len(parts),](out, parts, log_totals, num_splits, dim, padded_dim, _MAX_SPLITS)
+    return out
+
+
+@triton.jit(
+    do_not_specialize=["num_requests"],
+    do_not_specialize_on_alignment=["query_starts", "context_lens", "block_starts", "block_ids"],
+)
+def _attend(
+    out,  # [T, heads, splits, DIM]
+    log_totals,  # [T, heads, splits], or None for a single split
+    qkv,
+    keys,
+    values,
+    query_starts,
+    context_lens,
+    block_starts,
+    block_ids,
+    num_requests,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    MIN_SPLIT_LEN: tl.constexpr,
+):
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    request = _find_request(query_starts, num_requests, tile, GROUP, TILE_QUERIES)
+    first_token = tl.load(query_starts + request)
+    num_tokens = tl.load(query_starts + request + 1) - first_token
+    first_query = (tile - _first_tile(first_token, request, GROUP, TILE_QUERIES)) * TILE_QUERIES
+    if first_query >= num_tokens * GROUP:
+        return
+
+    # The positions that any query of the tile sees, and this split's part of them.
+    num_cached = tl.load(context_lens + request) - num_tokens
+    end = num_cached + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, num_tokens)
+    start = 0
+    if WINDOW:
+        start = tl.maximum(num_cached + first_query // GROUP + 1 - WINDOW, 0)
+    split_len = tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), MIN_SPLIT_LEN) * MIN_SPLIT_LEN
+    start += split * split_len
+    end = tl.minimum(end, start + split_len)
+
+    members = first_query + tl.arange(0, TILE_QUERIES)
+    real = members < num_tokens * GROUP
+    tokens = (first_token + members // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + members % GROUP
+    positions = num_cached + members // GROUP
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    rows = (tokens * (GROUP + 2) * NUM_KV_HEADS + heads)[:, None]
+    queries = tl.load(qkv + rows * DIM + dims, real[:, None] & (dims < DIM), 0)
+
+    table = block_ids + tl.load(block_starts + request)
+    top = tl.full([TILE_QUERIES], -1e30, tl.float32)  # finite, as a query may see nothing here
+    total = tl.zeros([TILE_QUERIES], tl.float32)
+    sums = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
+    for first_key in range(start, end, TILE_KEYS):
+        at = first_key + tl.arange(0, TILE_KEYS)
+        blocks = tl.load(table + at // BLOCK_SIZE, at < end, 0).to(tl.int64)
+        cells = ((blocks * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE)[:, None] * DIM
+        stored = (at < end)[:, None] & (dims < DIM)
+        key_tile = tl.load(keys + cells + dims, stored, 0)
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * SCALE
+        distance = positions[:, None] - at[None, :]
+        seen = (distance >= 0) & (at < end)[None, :]
+        if WINDOW:
+            seen &= distance < WINDOW
+        scores = tl.where(seen, scores, -float("inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        value_tile = tl.load(values + cells + dims, stored, 0)
+        sums *= decay[:, None]
+        sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums, input_precision="ieee")
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+
+    places = (tokens * GROUP * NUM_KV_HEADS + heads) * tl.num_programs(2) + split
+    any_seen = total > 0
+    total = tl.where(any_seen, total, 1.0)
+    written = (real & any_seen)[:, None] & (dims < DIM)
+    tl.store(out + places[:, None] * DIM + dims, sums / total[:, None], written)
+    if log_totals is not None:
+        tl.store(log_totals + places, tl.where(any_seen, top + tl.log2(total), -float("inf")), real)
+
+
+@triton.jit
+def _first_tile(first_token, request, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr):
+    """Each request gets one tile more than its queries fill, which saves a prefix sum."""
+    return first_token * GROUP // TILE_QUERIES + request
+
+
+@triton.jit
+def _find_request(
+    query_starts, num_requests, tile, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr
+):
+    low, high = 0, num_requests
+    while high - low > 1:
+        middle = (low + high) // 2
+        begun = _first_tile(tl.load(query_starts + middle), middle, GROUP, TILE_QUERIES) <= tile
+        low, high = tl.where(begun, middle, low), tl.where(begun, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge(
+    out,
+    parts,
+    log_totals,
+    num_splits,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+):
+    row, splits, dims = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    places = row * num_splits + splits
+    logs = tl.load(log_totals + places, splits < num_splits, -float("inf"))
+    written = (logs > -float("inf"))[:, None] & (dims < DIM)[None, :]
+    tile = tl.load(parts + places[:, None] * DIM + dims[None, :], written, 0)
+    weights = tl.exp2(logs - tl.max(logs))
+    tl.store(
+        out + row * DIM + dims, tl.sum(tile * weights[:, None], 0) / tl.sum(weights), dims < DIM
+    )

@@ -1,0 +1,176 @@
+"""The GPU path as a whole: the engine on Triton kernels, graphs, and several ranks."""
+
+import subprocess
+import sys
+from array import array
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from benchmarks.synthetic import TINY, make_runner
+from specray.blueprint import Blueprint
+from specray.engine.inline import Inline
+from specray.engine.messages import Sampling
+from specray.engine.request import Job, Speculation
+from specray.models.parallel import Group
+from specray.proposers.draft_model import DraftModelProposer
+from specray.proposers.drafter import Drafter
+from specray.worker.batch import Segment
+from specray.worker.target import Target
+from specray_kernels.reference import ReferenceOps
+from tests.support.attention import make_batch, make_heads
+from tests.support.backends import OnDevice, triton_ops
+
+SMALL = {"block_size": 4, "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 24}
+SAMPLINGS = [
+    Sampling(),
+    Sampling(0.5, top_k=20, top_p=0.9, seed=1),
+    Sampling(0.8, seed=2, frequency_penalty=0.5, logit_bias=((7, 1.0),), logprobs=2),
+]
+
+
+def generate(ops, group=None, num_drafted=3, use_graphs=None, max_tokens=7, spec=TINY, **settings):
+    """The tokens of a batch of three, and how many draft tokens were accepted."""
+    target = make_runner(spec, ops, group, **SMALL, **settings)
+    draft = make_runner(spec, ops, drift=0.2, **SMALL, **settings)
+    for runner in (target, draft):
+        runner.allocate(40, use_graphs)
+    draft_model = DraftModelProposer(64)
+    draft_model.attach(0, Inline(Drafter(draft).execute))
+    blueprint = Blueprint(target.settings, draft.settings, Speculation(), None, 0)
+    engine = blueprint.build_engine(40, Inline(Target(target).execute), draft_model)
+    for i, sampling in enumerate(SAMPLINGS):
+        prompt = list(range(i, 9 * i + 3))
+        engine.add(Job(str(i), prompt, max_tokens, sampling, Speculation(("draft",), num_drafted)))
+    tokens, num_accepted = {"0": [], "1": [], "2": []}, 0
+    while engine.has_work:
+        for output in engine.step():
+            tokens[output.id] += output.token_ids
+            num_accepted += output.num_accepted
+    return tokens, num_accepted
+
+
+def test_a_tiny_model_speculates_to_the_references_plain_tokens(device):
+    tokens, num_accepted = generate(triton_ops(device))
+    assert tokens == generate(ReferenceOps(device), num_drafted=0)[0]
+    assert num_accepted > 5
+
+
+def test_the_rejection_rule_decides_as_the_references_does(device):
+    settings = {"rejection": True, "spec": replace(TINY, windows=(5,)), "max_tokens": 5}
+    assert generate(triton_ops(device), **settings) == generate(ReferenceOps(device), **settings)
+
+
+def test_the_engine_gives_the_same_tokens_through_graphs():
+    from specray_kernels.cpu import CpuOps
+
+    settings = {"ops": CpuOps(1), "max_tokens": 40}
+    assert generate(use_graphs=True, **settings) == generate(use_graphs=False, **settings)
+
+
+def test_one_padded_graph_serves_any_mix_of_lengths(device):
+    eager, replayed = (make_runner(TINY, triton_ops(device), **SMALL) for _ in range(2))
+    for runner, use_graphs in [(eager, False), (replayed, True)]:
+        runner.allocate(16, use_graphs)
+        for layer in runner._cache:
+            layer.fill_(torch.nan)
+    tables, lengths = [array("i", range(i, 16, 3)) for i in range(3)], [0, 0, 0]
+    for counts in [(2, 2, 3), (5, 0, 0), (1, 4, 1), (1, 1, 1), (0, 1, 7)]:
+        segments = [
+            Segment(torch.randint(250, (count,)).tolist(), length, table, min(count, 3))
+            for count, length, table in zip(counts, lengths, tables, strict=True)
+            if count
+        ]
+        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
+        assert_close(replayed.forward(segments), eager.forward(segments), atol=1e-4, rtol=0)
+    assert_close(replayed._cache, eager._cache, atol=1e-4, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("num_multiprocessors", [0, 8], ids=["whole", "split"])
+def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multiprocessors):
+    if (device, dtype) == ("cpu", torch.bfloat16):
+        pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
+    heads = make_heads(8, 2, 128)
+    qkv, cache, ragged = make_batch(heads, [(640, 5), (127, 1), (0, 40)], 16)
+    qkv, cache = qkv.to(dtype), cache.to(dtype)
+    ops = triton_ops(device, dtype)
+    ops._num_multiprocessors = num_multiprocessors
+    results = []
+    for each in (OnDevice(ops), ReferenceOps("cpu", dtype)):
+        own_qkv, own_cache = qkv.clone(), cache.clone()
+        each.rope_store(own_qkv, heads, own_cache, ragged)
+        results.append(each.attention(own_qkv, heads, own_cache, ragged))
+    assert_close(*results, atol=4 * torch.finfo(dtype).eps, rtol=4 * torch.finfo(dtype).eps)
+
+
+def test_every_kernel_compiles_for_a100_and_h100_and_no_step_waits_midway(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    command = [sys.executable, "-m", "tests.kernels.dry_run"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_gpu_benchmark_runs_without_ray_pydantic_or_transformers():
+    program = (
+        "import runpy, sys; sys.modules.update(ray=None, pydantic=None, transformers=None);"
+        "runpy.run_path('gpu.py', run_name='__main__')"
+    )
+    folder = Path(__file__).parents[2] / "benchmarks"
+    printed = subprocess.check_output([sys.executable, "-c", program, "--smoke"], cwd=folder)
+    assert printed.count(b"speed-up") == 7
+
+
+@pytest.mark.gpu
+def test_nccl_collectives_replay_inside_a_graph():
+    """With one rank, so that one GPU will do; a Group of one would skip its collectives."""
+    group = Group.connect(dist.HashStore(), 0, 1, "127.0.0.1", "nccl")
+    x, graph = torch.zeros(64, device="cuda"), torch.cuda.CUDAGraph()
+
+    def run():
+        doubled = 2 * x
+        group._backend.allreduce([doubled]).wait()
+        return group.gather(doubled)[0]
+
+    run()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = run()
+    x.fill_(3)
+    graph.replay()
+    assert group.capturable
+    assert result.tolist() == [6] * 64
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_ranks_in_two_processes_give_one_ranks_tokens(device, tmp_path):
+    """Over NCCL with two GPUs; otherwise over Gloo, since NCCL refuses two ranks on a GPU."""
+    program = f"import {__name__} as m, sys; m.run_rank(int(sys.argv[1]), *sys.argv[2:])"
+    command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
+    ranks = [
+        subprocess.Popen(
+            [*command, rank, device, tmp_path / "store"], cwd=root, stdout=subprocess.PIPE
+        )
+        for rank in "01"
+    ]
+    try:
+        printed = [rank.communicate(timeout=240)[0].decode() for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    expected, _ = generate(ReferenceOps(device), num_drafted=0)
+    assert all(f"tokens: {expected}" in each for each in printed)
+
+
+def run_rank(rank, device, store):
+    backend = "gloo"
+    if device == "cuda" and torch.cuda.device_count() > 1:
+        torch.cuda.set_device(rank)
+        backend = "nccl"
+    group = Group.connect(dist.FileStore(store), rank, 2, "127.0.0.1", backend)
+    ops = triton_ops(device) if device == "cuda" else ReferenceOps()
+    print("tokens:", generate(ops, group)[0], flush=True)

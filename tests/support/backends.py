@@ -1,0 +1,52 @@
+"""The Triton back end: compiled where there is a GPU, and under its interpreter elsewhere."""
+
+import dataclasses
+
+import pytest
+import torch
+
+TRITON_DEVICES = [
+    pytest.param(
+        "cpu",
+        id="interpreted",
+        marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled here"),
+    ),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
+
+
+def triton_ops(device, dtype=torch.float32):
+    pytest.importorskip("triton")
+    from specray_kernels.gpu import TritonOps
+
+    ops = TritonOps(device, dtype)
+    if device == "cpu":
+        ops._num_multiprocessors = 4  # a few splits; the interpreter runs each program in turn
+    return ops
+
+
+class OnDevice:
+    """Lets a test keep its tensors on the CPU: arguments go to the device, changes come back."""
+
+    def __init__(self, ops):
+        self._ops = ops
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            moved = [move(argument, self._ops.device) for argument in arguments]
+            result = getattr(self._ops, name)(*moved)
+            for argument, copy in zip(arguments, moved, strict=True):
+                if isinstance(argument, torch.Tensor):
+                    argument.copy_(copy)
+            return move(result, "cpu")
+
+        return call
+
+
+def move(value, device):
+    if dataclasses.is_dataclass(value):
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return type(value)(*move(tuple(fields), device))
+    if isinstance(value, tuple):
+        return tuple(move(each, device) for each in value)
+    return value.to(device) if isinstance(value, torch.Tensor) else value
