@@ -4,30 +4,43 @@ python benchmarks/host.py
 """
 
 import logging
+import random
 import threading
 import time
 from statistics import median
 from typing import Any
 
 from specray.engine.block_pool import BlockPool
+from specray.engine.costs import CostCurve, Costs
 from specray.engine.engine import Engine
 from specray.engine.messages import Draft, DraftPlan, Plan, Verdict
+from specray.engine.planner import Planner
 from specray.engine.request import Job, Speculation
 from specray.engine.scheduler import Scheduler
-from specray.engine.speculator import Speculator
+from specray.engine.speculator import Drafters, Speculator
 from specray.proposers.draft_model import DraftModelProposer
+from specray.proposers.lookup import LookupProposer
 from specray.serve.channel import Channel, Endpoint, Listener
 from specray.serve.local import local_ray, prepare_environment
 
 NUM_RANKS = 2
 NUM_STEPS = 300
 PROMPT_LEN = 256
-K = 4
-MAX_LEN = PROMPT_LEN + 2 * NUM_STEPS * (K + 1)
+MAX_LEN = 8192
+ARMS = {
+    "plain": Speculation(),
+    "k=4": Speculation(("draft",), 4),
+    "auto": Speculation(("draft", "lookup")),
+}
+
+
+class Assumed(CostCurve):
+    def observe(self, passes: object, context: int, seconds: float) -> None:
+        pass
 
 
 class FreeWorker:
-    """As a rank it accepts every draft; as a drafter it drafts zeros."""
+    """As a rank it accepts every draft. All its tokens are random, so lookup finds little."""
 
     def listen(self, drafts: bool, replies: bool) -> Endpoint:
         listener, self._lengths = Listener("127.0.0.1"), {}
@@ -40,7 +53,7 @@ class FreeWorker:
 
     def _verify(self, plan: Plan) -> list[Verdict]:
         return [
-            Verdict(chunk.lease, [*(chunk.draft.token_ids if chunk.draft else ()), 0], [])
+            Verdict(chunk.lease, [*(chunk.draft.token_ids if chunk.draft else ()), *_random(1)], [])
             for chunk in plan.chunks
             if chunk.samples
         ]
@@ -50,7 +63,11 @@ class FreeWorker:
         for order in plan.orders:
             self._lengths[order.lease] += len(order.new_token_ids)
         orders = [order for order in plan.orders if order.num_tokens]
-        return [Draft(o.lease, self._lengths[o.lease], [0] * o.num_tokens) for o in orders]
+        return [Draft(o.lease, self._lengths[o.lease], _random(o.num_tokens)) for o in orders]
+
+
+def _random(count: int) -> list[int]:
+    return list(memoryview(random.randbytes(2 * count)).cast("H"))
 
 
 def milliseconds(step: Any) -> str:
@@ -62,14 +79,17 @@ def milliseconds(step: Any) -> str:
     return f"{median(times):.2f} ms (p99 {sorted(times)[len(times) * 99 // 100]:.2f})"
 
 
-def busy_engine(target: Any, drafter: Any, num_requests: int, k: int) -> Engine:
+def busy_engine(target: Any, drafter: Any, num_requests: int, speculation: Speculation) -> Engine:
     draft_model = DraftModelProposer(MAX_LEN)
     draft_model.attach(0, drafter)
+    # The planner has to believe in a model worth drafting for.
+    costs = Costs(Assumed([1, 256], [0.02, 0.025]), Assumed([1, 256], [0.001, 0.002]))
+    speculator = Speculator(Planner(costs), {"lookup": LookupProposer()}, Drafters(draft_model))
     scheduler = Scheduler(BlockPool(num_requests * MAX_LEN // 8, 16), num_requests, 2048)
-    engine = Engine(scheduler, Speculator({"draft": draft_model}), target, MAX_LEN)
+    engine = Engine(scheduler, speculator, target, MAX_LEN)
     for i in range(num_requests):
-        engine.add(Job(str(i), [i] * PROMPT_LEN, MAX_LEN, speculation=Speculation(("draft",), k)))
-    while len(outputs := engine.step()) < num_requests or outputs[-1].num_drafted < k:
+        engine.add(Job(str(i), [i] * PROMPT_LEN, MAX_LEN, speculation=speculation))
+    while len(engine.step()) < num_requests:
         pass
     return engine
 
@@ -93,10 +113,10 @@ def main() -> None:
         }
         for name, round_trip in round_trips.items():
             print(f"{name:34}{milliseconds(round_trip)}")
-        for k in (0, K):
+        for name, speculation in ARMS.items():
             for num_requests in (1, 64):
-                engine = busy_engine(target, draft, num_requests, k)
-                print(f"{f'step, {num_requests} requests, k={k}':34}{milliseconds(engine.step)}")
+                engine = busy_engine(target, draft, num_requests, speculation)
+                print(f"{f'step, {num_requests} requests, {name}':34}{milliseconds(engine.step)}")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def main() -> None:
     memory = Arena().empty([1 << 28], torch.float32).fill_(1)
     sampling = SamplingParams(temperature=0, max_tokens=options.max_tokens)
     figures = defaultdict(list)
-    with serving([]) as client:
+    with serving(["--lookup-store-tokens", "0"]) as client:
         for task, chats in read_spec_bench(options.questions, options.per_task).items():
             for number, chat in enumerate(chats):
                 # Both models then have the prompt cached, whichever arm comes first.

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 import grpc
+from google.protobuf.json_format import MessageToDict
 
 from specray.api.completion import Completion
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.proto.convert import read_response, write_request
+from specray.api.proto.inference_pb2 import StatusRequest
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from specray.errors import InvalidRequestError, SpecrayError, UnavailableError
 
@@ -18,7 +20,9 @@ _ERRORS = {error.grpc_code: error for error in (InvalidRequestError, Unavailable
 class Client:
     """A prompt is text, token ids, or a list of chat messages. Failures are SpecrayErrors."""
 
-    def __init__(self, address: str = "127.0.0.1:9000") -> None:
+    def __init__(self, address: str = "127.0.0.1:9000", *, model: str | None = None) -> None:
+        """`model` is needed only to select a profile."""
+        self._model = model
         self._address = address
         self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
         self._stub = InferenceStub(self._channel)
@@ -29,10 +33,19 @@ class Client:
         sampling: SamplingParams | None = None,
         speculation: SpeculationParams | None = None,
         *,
+        prediction: str | None = None,
+        cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> list[Completion]:
         """The prompt's `n` completions."""
-        request = write_request(prompt, sampling, speculation)
+        request = write_request(
+            prompt,
+            sampling,
+            speculation,
+            model=self._model,
+            prediction=prediction,
+            cache_salt=cache_salt,
+        )
         with self._own_errors():
             response = self._stub.Generate(request, timeout=timeout)
         return [read_response(choice) for choice in [response, *response.more_choices]]
@@ -43,16 +56,30 @@ class Client:
         sampling: SamplingParams | None = None,
         speculation: SpeculationParams | None = None,
         *,
+        prediction: str | None = None,
+        cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> Iterator[Completion]:
         """Pieces as they are generated. Leaving the loop early stops the server's work."""
-        request = write_request(prompt, sampling, speculation)
+        request = write_request(
+            prompt,
+            sampling,
+            speculation,
+            model=self._model,
+            prediction=prediction,
+            cache_salt=cache_salt,
+        )
         call = self._stub.GenerateStream(request, timeout=timeout)
         try:
             with self._own_errors():
                 yield from map(read_response, call)
         finally:
             call.cancel()
+
+    def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """What HTTP's /status gives."""
+        with self._own_errors():
+            return MessageToDict(self._stub.Status(StatusRequest(), timeout=timeout).status)
 
     def close(self) -> None:
         self._channel.close()

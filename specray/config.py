@@ -1,5 +1,6 @@
 """The settings. Flags, the YAML file, a Serve config's `args` and `LLM(...)` all end up here."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -43,6 +44,12 @@ class EngineConfig(Strict):
     )
     acceptance: Literal["coupled", "rejection"] = Field(
         "coupled", description="coupled (one seed, one text) or rejection."
+    )
+    max_step_ms: float | None = Field(
+        None, gt=0, description="Drafts and prompts are cut so that a step takes no longer."
+    )
+    lookup_store_tokens: int = Field(
+        65536, ge=0, description="Tokens of recent answers that lookup searches; 0 for none."
     )
     max_model_len: int | None = Field(
         None, ge=2, description="Tokens of prompt and answer. Default: the model's, if they fit."
@@ -97,7 +104,22 @@ class EngineConfig(Strict):
         return ("draft", "lookup") if self.speculative_model else ("lookup",)
 
 
+class Profile(Strict):
+    """What is left at None is the server's setting."""
+
+    num_speculative_tokens: DraftLen | None = None
+    proposers: Proposers | None = None
+
+
 class ServeConfig(EngineConfig):
+    profiles: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Profile] = Field(
+        default_factory=dict,
+        description="Named speculation settings, as JSON; served as MODEL:NAME.",
+    )
+    draft_ahead: bool | None = Field(
+        None,
+        description="Draft while the target verifies. Default: if a drafter has its own device.",
+    )
     served_model_name: str | None = Field(
         None, min_length=1, description="What requests call the model. Default: MODEL."
     )
@@ -110,6 +132,20 @@ class ServeConfig(EngineConfig):
     cpus_per_worker: int | None = Field(
         None, ge=1, description="Cores reserved for each rank and drafter. Default: share them all."
     )
+
+    @field_validator("profiles", mode="before")
+    @classmethod
+    def _from_flag(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_profiles(self) -> Self:
+        for name, profile in self.profiles.items():
+            if missing := set(profile.proposers or ()) - set(self.enabled_proposers):
+                raise ValueError(f"the profile {name} needs {min(missing)} among the proposers")
+        if self.draft_ahead and self.acceptance == "rejection":
+            raise ValueError("draft_ahead needs the coupled acceptance rule")
+        return self
 
 
 class CommandConfig(ServeConfig):

@@ -12,6 +12,10 @@ class ConfigError(SpecrayError, ValueError):
     """A setting, file or model that cannot be served."""
 
 
+class VocabularyError(ConfigError):
+    """A draft model whose tokens are not the target's."""
+
+
 class InvalidRequestError(SpecrayError, ValueError):
     """A request that cannot be answered as it stands."""
 

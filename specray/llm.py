@@ -8,11 +8,11 @@ import torch
 from specray.api.completion import Completion, join
 from specray.api.frontend import Frontend
 from specray.api.generation import Generation
-from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
 from specray.config import EngineConfig
 from specray.engine.inline import Inline
 from specray.engine.sizing import count_draft_blocks
-from specray.errors import ConfigError
+from specray.errors import ConfigError, InvalidRequestError
 from specray.models import hub
 from specray.models.parallel import Group
 from specray.proposers.draft_model import DraftModelProposer
@@ -40,20 +40,23 @@ class LLM:
         rooms = [runner.measure() for runner in (target, draft) if runner]
         num_blocks = blueprint.count_blocks(rooms[:1], rooms[1:])
         target.allocate(num_blocks)
-        draft_model = None
+        executor, drafter, draft_model = Inline(Target(target).execute), None, None
         if draft:
             draft.allocate(count_draft_blocks(rooms[1], rooms, config.block_size, num_blocks))
+            drafter = Inline(Drafter(draft).execute)
             draft_model = DraftModelProposer(draft.settings.max_model_len)
-            draft_model.attach(0, Inline(Drafter(draft).execute))
-        self._engine = blueprint.build_engine(
-            num_blocks, Inline(Target(target).execute), draft_model
-        )
+            draft_model.attach(0, drafter)
+        costs = blueprint.profile(executor, drafter)
+        self._engine = blueprint.build_engine(num_blocks, costs, executor, draft_model)
 
     def generate(
         self,
         prompts: str | Sequence[Prompt],
         sampling: SamplingParams | Sequence[SamplingParams] | None = None,
         speculation: SpeculationParams | None = None,
+        *,
+        prediction: str | None = None,
+        cache_salt: str | None = None,
     ) -> list[Completion]:
         """Answer the prompts in one batch. Each is text, token ids, or a list of chat messages.
 
@@ -65,8 +68,11 @@ class LLM:
             sampling = [sampling or SamplingParams()] * len(prompts)
         if len(sampling) != len(prompts):
             raise ValueError(f"{len(prompts)} prompts, but {len(sampling)} sampling settings")
-        generation = self._frontend.start(list(zip(prompts, sampling, strict=True)), speculation)
-        return join(self._run(generation))
+        hints = parse(
+            Hints, {"prediction": prediction, "cache_salt": cache_salt}, InvalidRequestError
+        )
+        pairs = list(zip(prompts, sampling, strict=True))
+        return join(self._run(self._frontend.start(pairs, speculation, hints)))
 
     def _run(self, generation: Generation) -> Iterator[Completion]:
         try:

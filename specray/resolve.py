@@ -8,8 +8,9 @@ from dataclasses import replace
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint
 from specray.config import EngineConfig
+from specray.engine.planner import MAX_BRANCHES
 from specray.engine.request import Speculation
-from specray.errors import ConfigError
+from specray.errors import ConfigError, VocabularyError
 from specray.models import hub
 from specray.models.families import read_spec
 from specray.models.spec import ModelSpec
@@ -57,7 +58,9 @@ def resolve(
     length = config.num_speculative_tokens
     speculation = Speculation(config.enabled_proposers, None if length == "auto" else length)
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
-    return Blueprint(target, draft, speculation, config.kv_cache_tokens, least), tokenizer
+    max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
+    sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
+    return Blueprint(target, draft, speculation, *sizes, max_step_s), tokenizer
 
 
 def _read_model(name: str) -> tuple[ModelSpec, Tokenizer]:
@@ -71,7 +74,7 @@ def _resolve_draft(name: str, target: WorkerSettings, tokenizer: Tokenizer) -> W
     spec, draft_tokenizer = _read_model(name)
     if difference := tokenizer.first_difference(draft_tokenizer):
         token_id, ours, theirs = difference
-        raise ConfigError(
+        raise VocabularyError(
             f"{spec.name} cannot draft for {target.model.name}: token {token_id} is {ours!r} to "
             f"the target but {theirs!r} to the draft model. Choose a draft model with the "
             "target's tokenizer, or --proposers lookup"
@@ -80,4 +83,5 @@ def _resolve_draft(name: str, target: WorkerSettings, tokenizer: Tokenizer) -> W
         target,
         model=replace(spec, vocab_size=min(spec.vocab_size, target.model.vocab_size)),
         max_model_len=min(target.max_model_len, spec.max_positions),
+        max_num_seqs=max(target.max_num_seqs, MAX_BRANCHES),
     )

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from specray.api.completion import Completion
-from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
 
 
 class Query(NamedTuple):
@@ -14,11 +14,12 @@ class Query(NamedTuple):
     prompts: Sequence[Prompt]
     sampling: SamplingParams
     speculation: SpeculationParams | None
+    hints: Hints
     streams: bool
 
 
 class Backend(Protocol):
-    model_name: str
+    model_names: list[str]  # the model, then each of its profiles
 
     def generate(self, query: Query) -> AsyncGenerator[list[Completion], None]:
         """Yields pieces until all choices have ended. Closing it early aborts them.

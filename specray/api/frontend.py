@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from specray.api.generation import Generation
-from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint
+from specray.config import Profile
 from specray.engine.messages import Sampling
 from specray.engine.request import Job, Speculation
 from specray.errors import ConfigError, InvalidRequestError
@@ -19,7 +20,13 @@ _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is t
 
 
 class Frontend:
-    def __init__(self, blueprint: Blueprint, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        tokenizer: Tokenizer,
+        profiles: Mapping[str, Profile] | None = None,
+    ) -> None:
+        self.profiles = profiles or {}
         self.tokenizer = tokenizer
         self._vocab_size = blueprint.target.model.vocab_size
         self._max_model_len = blueprint.target.max_model_len
@@ -30,17 +37,24 @@ class Frontend:
         self,
         prompts: Sequence[tuple[Prompt, SamplingParams]],
         speculation: SpeculationParams | None = None,
+        hints: Hints | None = None,
+        profile: str = "",
     ) -> Generation:
-        settled = self._settle_speculation(speculation or SpeculationParams())
+        settled = self._settle_speculation(speculation or SpeculationParams(), profile)
+        hints, prediction = hints or Hints(), tuple[int, ...]()
+        if hints.prediction and not (speculation and speculation.enabled is False):
+            token_ids = self.tokenizer.encode(hints.prediction, add_special_tokens=False)
+            prediction = tuple(i for i in token_ids[: self._max_model_len] if i < self._vocab_size)
+            settled = settled._replace(proposers=(*settled.proposers, "prediction"))
+        extras = settled, hints.cache_salt or "", prediction
         jobs = []
         for prompt, params in prompts:
             prompt_ids, sampling = self._encode(prompt), self._settle_sampling(params)
             for choice in range(params.n):
                 max_tokens = params.max_tokens or self._max_model_len
                 own = sampling._replace(choice=choice)
-                jobs.append(
-                    (Job(uuid.uuid4().hex, prompt_ids, max_tokens, own, settled), params.stop)
-                )
+                job = Job(uuid.uuid4().hex, prompt_ids, max_tokens, own, *extras)
+                jobs.append((job, params.stop))
         return Generation(jobs, self.tokenizer)
 
     def _encode(self, prompt: Prompt) -> list[int]:
@@ -84,19 +98,22 @@ class Frontend:
             logprobs=params.logprobs,
         )
 
-    def _settle_speculation(self, params: SpeculationParams) -> Speculation:
+    def _settle_speculation(self, params: SpeculationParams, name: str) -> Speculation:
+        """The request overrides its profile, and that the server."""
         if params.enabled is False:
-            return Speculation()
-        served, num_tokens = self._speculation
-        proposers = served if params.proposers is None else params.proposers
+            return Speculation(profile=name)
+        served, num_tokens, _ = self._speculation
+        profile = self.profiles.get(name, Profile())
+        proposers = next(p for p in (params.proposers, profile.proposers, served) if p is not None)
         if missing := set(proposers) - set(served):
             raise InvalidRequestError(
                 f"speculation.proposers: this server does not run {min(missing)}; it has "
                 f"{', '.join(served) or 'none'}"
             )
-        if params.num_tokens is not None:
-            num_tokens = None if params.num_tokens == "auto" else params.num_tokens
-        return Speculation(proposers, num_tokens)
+        for length in (profile.num_speculative_tokens, params.num_tokens):
+            if length is not None:
+                num_tokens = None if length == "auto" else length
+        return Speculation(tuple(dict.fromkeys(proposers)), num_tokens, name)
 
 
 def _read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class _Choice:
         self._job = job
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(stops)
-        self._num_tokens = 0
+        self._num_tokens = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
 
     def feed(self, output: Output) -> Completion:
@@ -72,14 +72,20 @@ class _Choice:
             self._stats.drafted_tokens + output.num_drafted,
             self._stats.accepted_tokens + min(output.num_accepted, count),
         )
-        token_ids = output.token_ids[:count]
+        if output.proposer == "prediction":
+            self._num_predicted += min(output.num_accepted, count)
+            self._num_mispredicted += output.num_drafted - min(output.num_accepted, count)
+        token_ids, predicted = (
+            output.token_ids[:count],
+            (self._num_predicted, self._num_mispredicted),
+        )
         return Completion(
             self._index,
             text,
             token_ids,
             list(map(self._describe, token_ids, output.logprobs)),
             "stop" if self._detokenizer.stopped else output.finish_reason,
-            Usage(len(self._job.prompt_ids), self._num_tokens, output.num_cached),
+            Usage(len(self._job.prompt_ids), self._num_tokens, output.num_cached, *predicted),
             self._stats,
         )
 

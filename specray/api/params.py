@@ -59,3 +59,10 @@ class SpeculationParams(Strict):
     enabled: bool | None = None
     num_tokens: DraftLen | None = None
     proposers: Proposers | None = None
+
+
+class Hints(Strict):
+    """What else bears on a request's speed, and never on its text."""
+
+    prediction: str | None = None
+    cache_salt: str | None = Field(None, max_length=256)

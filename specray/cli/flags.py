@@ -30,5 +30,7 @@ def with_flags(config: type[BaseModel]) -> Callable[[CommandT], CommandT]:
 
 
 def _option(field: Any) -> Any:
-    default = "" if field.default is None else f" Default: {field.default}."
+    default = (
+        "" if field.default is None or field.default_factory else f" Default: {field.default}."
+    )
     return Annotated[str | None, typer.Option(help=field.description + default, metavar="VALUE")]

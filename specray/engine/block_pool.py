@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class BlockTable:
+    salt: str = ""  # tables with different salts never find each other's blocks
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its leading, sealed blocks
 
@@ -48,6 +49,13 @@ class BlockPool:
             table.digests.append(digest)
         return len(table.blocks) * self.block_size
 
+    def share(self, table: BlockTable, num_tokens: int) -> BlockTable:
+        """A new table that also holds those blocks which the first `num_tokens` fill."""
+        blocks = table.blocks[: num_tokens // self.block_size]
+        for block in blocks:
+            self._holders[block] += 1
+        return BlockTable(table.salt, blocks)
+
     def grow(self, table: BlockTable, num_tokens: int) -> bool:
         """Make room for `num_tokens` in all, or change nothing."""
         if num_tokens > self.reach(table):
@@ -86,7 +94,9 @@ class BlockPool:
         """Covers all tokens up to the block's end. A collision would leak another prompt's KV."""
         start = len(table.digests) * self.block_size
         tokens = array("i", token_ids[start : start + self.block_size]).tobytes()
-        return hashlib.sha256((table.digests[-1] if table.digests else b"") + tokens).digest()
+        # The first byte keeps a chosen salt from posing as another table's first blocks.
+        before = b"d" + table.digests[-1] if table.digests else b"s" + table.salt.encode()
+        return hashlib.sha256(before + tokens).digest()
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)

@@ -2,12 +2,21 @@
 
 from collections import deque
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from specray.engine.messages import Executor, Plan, Verdict
+from specray.engine.planner import Load
 from specray.engine.request import Job, Output, Request
 from specray.engine.scheduler import Scheduler
 from specray.engine.speculator import Speculator
 from specray.errors import InvalidRequestError
+
+
+class _InFlight(NamedTuple):
+    plan: Plan
+    load: Load
+    submitted: float
+    verdicts: Future[list[Verdict]]
 
 
 class Engine:
@@ -23,11 +32,12 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.max_model_len = max_model_len
-        self._speculator = speculator
+        self.speculator = speculator
         self._target = target
         self._plans_ahead = plans_ahead
         self._requests: dict[str, Request] = {}
-        self._in_flight: deque[tuple[Plan, Future[list[Verdict]]]] = deque()
+        self._in_flight: deque[_InFlight] = deque()
+        self._last_result = 0.0  # when it came
 
     @property
     def has_work(self) -> bool:
@@ -57,29 +67,49 @@ class Engine:
             self._submit()
         if not self._in_flight:
             return []
-        plan, verdicts = self._in_flight.popleft()
-        outputs = self.scheduler.commit(plan, verdicts.result())
-        for output in outputs:
-            if output.finish_reason:
-                del self._requests[output.id]
+        plan, load, submitted, future = self._in_flight.popleft()
+        verdicts, now = future.result(), self.speculator.clock()
+        seconds, self._last_result = now - max(submitted, self._last_result), now
+        outputs = self.scheduler.commit(plan, verdicts)
+        ended = [self._requests.pop(output.id) for output in outputs if output.finish_reason]
+        self.speculator.learn(ended, seconds)
+        # A prompt's tokens need no logits, and a drafter may be reading beside the target.
+        if plan.chunks and all(chunk.num_tokens == 1 for chunk in plan.chunks):
+            num_tokens = sum(1 + len(c.draft.token_ids if c.draft else ()) for c in plan.chunks)
+            self.speculator.planner.costs.verify.observe([num_tokens], load.context, seconds)
         return outputs
 
     def _submit(self) -> None:
-        decoding = self.scheduler.reserve()
-        self._speculator.release(self.scheduler.released)
-        drafts = [] if self._in_flight else self._speculator.propose(decoding)
-        plan = self.scheduler.schedule(decoding, drafts)
-        if plan.chunks or plan.released:
-            self._in_flight.append((plan, self._target.submit(plan)))
+        scheduler, speculator = self.scheduler, self.speculator
+        decoding = scheduler.reserve()
+        speculator.release(scheduler.released)
+        running = scheduler.running
+        context = sum(request.num_scheduled for request in running.values())
+        load = Load(len(decoding) + scheduler.count_prefill_tokens(len(decoding)), context)
+        planning_ahead = bool(self._in_flight)
+        drafts = [] if planning_ahead else speculator.propose(decoding, load)
+        most = scheduler.max_num_batched_tokens
+        if decoding:  # with nobody waiting for a next token, a long step harms nobody
+            most = speculator.planner.token_budget(most, context, speculator.drafting_s)
+        plan = scheduler.schedule(decoding, drafts, most)
+        if not plan.chunks and not plan.released:
+            return
+        submitted = speculator.clock()
+        self._in_flight.append(_InFlight(plan, load, submitted, self._target.submit(plan)))
+
         if prompts := plan.chunks[len(decoding) :]:
-            self._speculator.prefill([self.scheduler.running[chunk.lease] for chunk in prompts])
+            speculator.prefill([running[chunk.lease] for chunk in prompts], list(running.values()))
+        elif not planning_ahead:
+            verifying = {
+                running[c.lease]: c.draft.token_ids if c.draft else [] for c in plan.chunks
+            }
+            speculator.draft_ahead(verifying, load)
 
     def _can_plan_ahead(self) -> bool:
         """A draft needs the last step's tokens; without one, the ranks have all they need."""
         if not self._plans_ahead or len(self._in_flight) != 1:
             return False
-        plan, _ = self._in_flight[0]
-        return not any(chunk.draft for chunk in plan.chunks) and not any(
-            request.gap == 1 and self._speculator.may_draft(request)
-            for request in self.scheduler.running.values()
-        )
+        if any(chunk.draft for chunk in self._in_flight[0].plan.chunks):
+            return False
+        running = self.scheduler.running.values()
+        return not self.speculator.needs_turn([each for each in running if each.gap == 1])

@@ -4,6 +4,7 @@ Workers know a request by its *lease*, a number for one stay in the batch. A pre
 comes back under a new lease, so whatever arrives for the old one finds no owner.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -38,6 +39,7 @@ class Admission(NamedTuple):
     token_ids: list[int]  # the prompt, then any output from before a preemption
     num_prompt_tokens: int
     sampling: Sampling
+    cache_salt: str = ""
 
 
 class Distribution(NamedTuple):
@@ -52,11 +54,14 @@ class Draft(NamedTuple):
     position: int  # of its first token
     token_ids: list[int]
     distributions: tuple[Distribution, ...] = ()  # one for each token, or none
+    confidences: Sequence[float] = ()  # the proposer's own guess at each token's chance, or none
+    proposer: str = "draft"
 
     def first(self, num_tokens: int) -> "Draft":
-        return self._replace(
-            token_ids=self.token_ids[:num_tokens], distributions=self.distributions[:num_tokens]
-        )
+        if num_tokens >= len(self.token_ids):
+            return self
+        cut = self.token_ids[:num_tokens], self.distributions[:num_tokens]
+        return Draft(self.lease, self.position, *cut, self.confidences[:num_tokens], self.proposer)
 
 
 class Chunk(NamedTuple):
@@ -94,9 +99,15 @@ class DraftOrder(NamedTuple):
     lease: int
     new_token_ids: list[int]  # committed since the last order
     num_tokens: int  # 0 only catches up
+    # To stop when unsure: the survival that n tokens need for one more to be drafted, by n - 1,
+    # and the chance of acceptance for each bin of confidence.
+    floors: Sequence[float] = ()
+    chances: Sequence[float] = ()
+    assumed: list[int] | None = None  # when drafting ahead: the draft that is being verified
 
 
 class DraftPlan(NamedTuple):
     released: list[int]
     admitted: list[Admission]
     orders: list[DraftOrder]
+    num_branches: int = 0  # if not 0, draft ahead, for this many outcomes of each order

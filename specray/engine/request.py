@@ -10,7 +10,8 @@ FinishReason = Literal["stop", "length"]
 
 class Speculation(NamedTuple):
     proposers: tuple[str, ...] = ()
-    num_tokens: int | None = None  # None leaves it to the engine
+    num_tokens: int | None = None  # None leaves it to the planner
+    profile: str = ""  # requests of one profile share what is learnt about the proposers
 
 
 class Job(NamedTuple):
@@ -19,6 +20,8 @@ class Job(NamedTuple):
     max_tokens: int
     sampling: Sampling = Sampling()
     speculation: Speculation = Speculation()
+    cache_salt: str = ""  # only jobs with the same one share prefixes and stored answers
+    prediction: tuple[int, ...] = ()
 
 
 class Output(NamedTuple):
@@ -31,6 +34,7 @@ class Output(NamedTuple):
     num_drafted: int
     num_accepted: int
     num_cached: int  # prompt tokens that came from the prefix cache
+    proposer: str = ""  # of the draft, if there was one
 
 
 class Request:
@@ -39,7 +43,7 @@ class Request:
         self.token_ids = list(job.prompt_ids)  # committed tokens only, never a draft's
         self.max_len = min(len(job.prompt_ids) + job.max_tokens, max_model_len)
         self.lease = -1
-        self.table = BlockTable()
+        self.table = BlockTable(job.cache_salt)
         self.num_cached = 0
         # Both count plans in flight: tokens that get their KV there, and tokens sampled there.
         self.num_scheduled = 0
@@ -65,7 +69,8 @@ class Request:
 
     def admission(self) -> Admission:
         job = self.job
-        return Admission(self.lease, list(self.token_ids), len(job.prompt_ids), job.sampling)
+        token_ids = list(self.token_ids)
+        return Admission(self.lease, token_ids, len(job.prompt_ids), job.sampling, job.cache_salt)
 
     def commit(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append tokens up to the first that ends the request, and return those."""

@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from specray.engine.block_pool import BlockPool
+from specray.engine.block_pool import BlockPool, BlockTable
 from specray.engine.messages import Admission, Chunk, Draft, Plan, Verdict
 from specray.engine.request import Output, Request
 
@@ -17,7 +17,7 @@ class Scheduler:
         self.released: list[int] = []  # leases that the ranks still hold
         self.num_preemptions = 0
         self._max_num_seqs = max_num_seqs
-        self._max_num_batched_tokens = max_num_batched_tokens
+        self.max_num_batched_tokens = max_num_batched_tokens
         self._leases = itertools.count()
         self._num_blocks_sent: dict[int, int] = {}  # by lease
 
@@ -38,13 +38,25 @@ class Scheduler:
                 self._preempt(next(reversed(self.running.values())))
         return [request for request in self.running.values() if self._decodes(request)]
 
-    def schedule(self, decoding: list[Request], drafts: Iterable[Draft]) -> Plan:
-        """Plan a step for the requests from `reserve`, their drafts, and then the prompts."""
+    def count_prefill_tokens(self, num_decoding: int) -> int:
+        """About how many tokens of prompts the next step will hold."""
+        gaps = sum(request.gap for request in self.running.values() if request.gap > 1)
+        if self.waiting and len(self.running) < self._max_num_seqs:
+            num_tokens = len(next(iter(self.waiting.values())).token_ids)
+            gaps += num_tokens if num_tokens <= self.pool.reach(BlockTable()) else 0
+        return min(gaps, self.max_num_batched_tokens - num_decoding)
+
+    def schedule(self, decoding: list[Request], drafts: Iterable[Draft], most: int) -> Plan:
+        """Plan a step for the requests from `reserve`, their drafts, and then the prompts.
+
+        Prompts fill the step up to `most` tokens, but always advance a little.
+        """
         prefilling = [request for request in self.running.values() if request.gap > 1]
-        budget = self._max_num_batched_tokens - len(decoding)
+        budget = self.max_num_batched_tokens - len(decoding)
         can_admit = self.waiting and len(self.running) < self._max_num_seqs
         fitted = self._fit(drafts, budget // 2 if prefilling or can_admit else budget)
         budget -= sum(len(draft.token_ids) for draft in fitted.values())
+        budget = min(budget, max(1, budget - self.max_num_batched_tokens + most))
         chunks = [self._advance(request, 1, fitted.get(request.lease)) for request in decoding]
 
         admitted: list[Admission] = []
@@ -89,6 +101,7 @@ class Scheduler:
             len(chunk.draft.token_ids) if chunk.draft else 0,
             num_accepted,
             request.num_cached,
+            chunk.draft.proposer if chunk.draft else "",
         )
 
     def _decodes(self, request: Request) -> bool:

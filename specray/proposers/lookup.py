@@ -1,53 +1,92 @@
-"""Prompt lookup: guess that the text goes on as it did the last time it ended this way."""
+"""Lookup: guess that the text goes on as it did the last time that it ended this way."""
 
-from collections.abc import Mapping
+from collections import deque
+from typing import NamedTuple
 
 from specray.engine.messages import Draft
 from specray.engine.request import Request
+from specray.proposers import ngrams
 
-# Suffix lengths that are indexed, longest first. Only the first beats a draft model.
-_SIZES = (6, 3, 2)
+
+class _Match(NamedTuple):
+    length: int
+    source: list[int]
+    end: int
 
 
 class LookupProposer:
-    def __init__(self) -> None:
-        self._indexes: dict[int, _Index] = {}  # by lease
+    """Searches a request's own text, and the latest `store_tokens` of earlier answers."""
 
-    def propose(self, lengths: Mapping[Request, int], last_resort: set[Request]) -> list[Draft]:
-        drafts = []
-        for request, length in lengths.items():
-            tokens = request.token_ids
-            index = self._indexes.setdefault(request.lease, _Index())
-            start = index.find(tokens, _SIZES if request in last_resort else _SIZES[:1])
-            if start is not None:
-                # A match close to the end is a repetition, which goes on repeating.
-                guess = [tokens[start + i % (len(tokens) - start)] for i in range(length)]
-                drafts.append(Draft(request.lease, len(tokens), guess))
-        return drafts
+    def __init__(self, store_tokens: int = 0) -> None:
+        self._indexes: dict[int, _OwnText] = {}  # by lease
+        self._store = _Store(store_tokens)
 
-    def prefill(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._indexes.setdefault(request.lease, _Index()).extend(request.token_ids)
+    def propose(self, request: Request, limit: int) -> Draft | None:
+        tokens, own = request.token_ids, self._index(request, len(request.token_ids))
+        for suffix in ngrams.suffix_hashes(tokens):
+            places = (tokens, own.get(suffix)), self._store.find(request.job.cache_salt, suffix)
+            matches = [
+                _Match(ngrams.match_length(tokens, source, end), source, end)
+                for source, end in places
+                if end is not None
+            ]
+            if matches:
+                length, source, end = max(matches, key=lambda match: match.length)
+                guess = source[end : end + limit]
+                if source is tokens:  # a match close to the end is a repetition, which goes on
+                    guess = (guess * (limit // len(guess) + 1))[:limit]
+                confidences = ngrams.confidences(length, len(guess))
+                return Draft(request.lease, len(tokens), guess, (), confidences, "lookup")
+        return None
+
+    def prefill(self, request: Request) -> None:
+        self._index(request, min(request.num_scheduled, len(request.token_ids)))
 
     def release(self, leases: list[int]) -> None:
         for lease in leases:
-            self._indexes.pop(lease, None)
+            if own := self._indexes.pop(lease, None):
+                job = own.request.job
+                self._store.add(job.cache_salt, own.request.token_ids[len(job.prompt_ids) :])
+
+    def _index(self, request: Request, num_tokens: int) -> dict[int, int]:
+        if request.lease not in self._indexes:
+            self._indexes[request.lease] = _OwnText(request)
+        own = self._indexes[request.lease]
+        own.ends.update(ngrams.runs(request.token_ids, own.num_indexed, num_tokens))
+        own.num_indexed = num_tokens
+        return own.ends
 
 
-class _Index:
-    """Where each run of tokens was last followed by another token."""
+class _OwnText:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.ends: dict[int, int] = {}  # by a run's hash: where it was last followed by a token
+        self.num_indexed = 0
 
-    def __init__(self) -> None:
-        self._ends: dict[tuple[int, ...], int] = {}
-        self._num_indexed = 0
 
-    def extend(self, tokens: list[int]) -> None:
-        for size in _SIZES:
-            for end in range(max(size, self._num_indexed), len(tokens)):
-                self._ends[tuple(tokens[end - size : end])] = end
-        self._num_indexed = len(tokens)
+class _Store:
+    """Recent answers. One is found only under the salt that it was stored with."""
 
-    def find(self, tokens: list[int], sizes: tuple[int, ...]) -> int | None:
-        self.extend(tokens)
-        ends = (self._ends.get(tuple(tokens[-size:])) for size in sizes)
-        return next((end for end in ends if end is not None), None)
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._size = 0
+        self._answers: deque[tuple[str, list[int]]] = deque()
+        self._places: dict[tuple[str, int], tuple[list[int], int]] = {}
+
+    def find(self, salt: str, suffix: int) -> tuple[list[int], int | None]:
+        return self._places.get((salt, suffix), ([], None))
+
+    def add(self, salt: str, tokens: list[int]) -> None:
+        if not min(ngrams.SIZES) < len(tokens) <= self._capacity:
+            return
+        self._answers.append((salt, tokens))
+        self._size += len(tokens)
+        self._places.update(
+            ((salt, run), (tokens, end)) for run, end in ngrams.runs(tokens, 0, len(tokens))
+        )
+        while self._size > self._capacity:
+            salt, oldest = self._answers.popleft()
+            self._size -= len(oldest)
+            for run, _ in ngrams.runs(oldest, 0, len(oldest)):
+                if self.find(salt, run)[0] is oldest:
+                    del self._places[salt, run]

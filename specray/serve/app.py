@@ -55,6 +55,6 @@ def bind(config: ServeConfig, blueprint: Blueprint, placement: Placement) -> ser
     )
     name = config.served_model_name or config.model
     application: serve.Application = gateway.bind(
-        blueprint, name, router.bind(blueprint, placement)
+        blueprint, name, config.profiles, router.bind(blueprint, placement)
     )
     return application

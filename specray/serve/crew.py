@@ -56,16 +56,19 @@ class Crew:
         for rank in ranks:
             rank.state = "ready"
 
-        draft = self._blueprint.draft
-        if draft is None:
-            return self._blueprint.build_engine(num_blocks, self.target, None)
-        self._draft_model = DraftModelProposer(draft.max_model_len)
+        draft, channels = self._blueprint.draft, []
+        self.draft_model = DraftModelProposer(draft.max_model_len) if draft else None
         for index, room in enumerate(rooms[len(ranks) :]):
-            own_blocks = count_draft_blocks(room, rooms, draft.block_size, num_blocks)
-            channel = await self._connect_drafter(index, own_blocks)
-            supervisor = self._supervise_drafter(index, own_blocks, channel)
+            own_blocks = count_draft_blocks(
+                room, rooms, self._blueprint.target.block_size, num_blocks
+            )
+            channels.append(await self._connect_drafter(index, own_blocks))
+            supervisor = self._supervise_drafter(index, own_blocks, channels[-1])
             self._supervisors.append(asyncio.create_task(supervisor))
-        return self._blueprint.build_engine(num_blocks, self.target, self._draft_model)
+        drafter = channels[0] if channels else None
+        costs = await asyncio.to_thread(self._blueprint.profile, self.target, drafter)
+        ahead = self._placement.drafts_ahead(_nodes(ranks).isdisjoint(_nodes(drafters)))
+        return self._blueprint.build_engine(num_blocks, costs, self.target, self.draft_model, ahead)
 
     def stop(self) -> None:
         for supervisor in self._supervisors:
@@ -76,7 +79,7 @@ class Crew:
     async def _load_ranks(self) -> None:
         await self._locate(self.ranks)
         size = len(self.ranks)
-        one_node = len({rank.process and rank.process.node for rank in self.ranks}) == 1
+        one_node = len(_nodes(self.ranks)) == 1
         store = await self.ranks[0].actor.open_store.remote(one_node) if size > 1 else None
         await asyncio.gather(
             *(
@@ -109,7 +112,8 @@ class Crew:
         channel: Channel[DraftPlan, list[Draft]] = await asyncio.to_thread(
             Channel, [endpoint], list[Draft], _DRAFT_SEND_TIMEOUT_S
         )
-        self._draft_model.attach(index, channel)
+        assert self.draft_model
+        self.draft_model.attach(index, channel)
         self.drafters[index].state = "ready"
         return channel
 
@@ -136,6 +140,10 @@ class Crew:
                 channel = await self._connect_drafter(index, num_blocks)
             except Exception as error:  # the old channel is still closed, so the loop tries again
                 logger.warning("Drafter %d did not start: %s", index, error)
+
+
+def _nodes(members: list[Member]) -> set[str]:
+    return {member.process.node for member in members if member.process}
 
 
 def _spawn(worker: type, options: dict[str, Any], settings: object) -> Any:

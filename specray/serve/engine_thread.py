@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
@@ -14,7 +15,8 @@ _MESSAGES_PER_SECOND = 1000
 
 
 class _Mailbox:
-    def __init__(self, streams: bool) -> None:
+    def __init__(self, streams: bool, totals: Counter[str]) -> None:
+        self.totals = totals  # its profile's
         self.streams = streams
         self.outputs: list[Output] = []
         self.ready = asyncio.Event()
@@ -29,13 +31,17 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._mailboxes: dict[str, _Mailbox] = {}  # by job id
+        self.totals: dict[str, Counter[str]] = defaultdict(Counter)  # by profile
         threading.Thread(target=self._run, daemon=True, name="engine").start()
 
     async def generate(self, jobs: list[Job], streams: bool) -> AsyncGenerator[list[Output], None]:
         """Without `streams`, it yields only when a job ends."""
         for job in jobs:
             self._engine.check(job)
-        mailbox, unfinished = _Mailbox(streams), {job.id for job in jobs}
+        mailbox, unfinished = (
+            _Mailbox(streams, self.totals[jobs[0].speculation.profile]),
+            {job.id for job in jobs},
+        )
         for job in jobs:
             self._mailboxes[job.id] = mailbox
             self._commands.put(partial(self._engine.add, job))
@@ -70,6 +76,9 @@ class EngineThread:
         for output in outputs:
             if mailbox := self._mailboxes.get(output.id):
                 mailbox.outputs.append(output)
+                mailbox.totals["target_steps"] += 1
+                mailbox.totals["drafted_tokens"] += output.num_drafted
+                mailbox.totals["accepted_tokens"] += output.num_accepted
                 if output.finish_reason:
                     del self._mailboxes[output.id]
                 if output.finish_reason or mailbox.streams:

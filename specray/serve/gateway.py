@@ -18,9 +18,15 @@ from specray.api.frontend import Frontend
 from specray.api.generation import Generation
 from specray.api.openai.routes import build_routes
 from specray.api.proto.convert import read_request, write_response
-from specray.api.proto.inference_pb2 import GenerateRequest, GenerateResponse
+from specray.api.proto.inference_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    StatusRequest,
+    StatusResponse,
+)
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint
+from specray.config import Profile
 from specray.errors import SpecrayError, UnavailableError, UnknownModelError
 from specray.models import hub
 
@@ -30,14 +36,18 @@ _STATUS_TIMEOUT_S = 5.0
 
 class Gateway:
     def __init__(
-        self, blueprint: Blueprint, model_name: str, router: DeploymentHandle[Any]
+        self,
+        blueprint: Blueprint,
+        model_name: str,
+        profiles: dict[str, Profile],
+        router: DeploymentHandle[Any],
     ) -> None:
-        self.model_name = model_name
+        self._profiles = {model_name: ""} | {f"{model_name}:{name}": name for name in profiles}
+        self.model_names = list(self._profiles)
         self._router: Any = router
         spec = blueprint.target.model
-        self._frontend = Frontend(
-            blueprint, Tokenizer(hub.fetch_metadata(spec.name, spec.revision))
-        )
+        tokenizer = Tokenizer(hub.fetch_metadata(spec.name, spec.revision))
+        self._frontend = Frontend(blueprint, tokenizer, profiles)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self)
@@ -61,14 +71,21 @@ class Gateway:
                     for piece in batch:
                         yield write_response(piece)
 
+    async def Status(self, request: StatusRequest) -> StatusResponse:
+        return StatusResponse(status=await self.status())  # type: ignore[arg-type]
+
     async def generate(self, query: Query) -> AsyncGenerator[list[Completion], None]:
-        if query.model not in (None, self.model_name):
+        profile = self._profiles.get(query.model or self.model_names[0])
+        if profile is None:
+            served = ", ".join(map(repr, self.model_names))
             raise UnknownModelError(
-                f"the model {query.model!r:.100} is not served here, only {self.model_name!r}"
+                f"the model {query.model!r:.100} is not served here, only {served}"
             )
         prompts = [(prompt, query.sampling) for prompt in query.prompts]
         # Tokenizing a long prompt here would hold up every other stream.
-        generation = await asyncio.to_thread(self._frontend.start, prompts, query.speculation)
+        generation = await asyncio.to_thread(
+            self._frontend.start, prompts, query.speculation, query.hints, profile
+        )
         try:
             async with aclosing(self._relay(generation, query.streams)) as batches:
                 async for batch in batches:
@@ -87,7 +104,7 @@ class Gateway:
         replicas = [answer for answer in answers if isinstance(answer, dict)]
         workers = [worker for replica in replicas for worker in replica.pop("workers")]
         return {
-            "model": self.model_name,
+            "model": self.model_names[0],
             "ready": bool(replicas),
             "replicas": replicas,
             "workers": workers,

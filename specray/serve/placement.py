@@ -26,6 +26,7 @@ class Placement:
     cpus_per_worker: int | None
     on_gpus: bool
     drafters_share: bool  # each drafter is on a rank's GPU, so within its bundle
+    draft_ahead: bool | None = None  # None leaves it to where the workers land
 
     @classmethod
     def plan(cls, config: ServeConfig, on_gpus: bool, cluster: Mapping[str, float]) -> "Placement":
@@ -34,7 +35,7 @@ class Placement:
         enough = cluster.get("GPU", 0) >= config.num_replicas * (num_ranks + num_drafters)
         share = config.draft_gpu == "shared" or (config.draft_gpu == "auto" and not enough)
         sizes = config.num_replicas, num_ranks, num_drafters
-        return cls(*sizes, config.cpus_per_worker, on_gpus, on_gpus and share)
+        return cls(*sizes, config.cpus_per_worker, on_gpus, on_gpus and share, config.draft_ahead)
 
     def bundles(self) -> list[dict[str, float]]:
         ranks = [self._resources(1 + self._num_guests(rank)) for rank in range(self.num_ranks)]
@@ -52,6 +53,14 @@ class Placement:
                     f"{self.num_drafters} drafter(s) need {needed:g} {name}s, but Ray has "
                     f"{present:g}: {needed - present:g} missing"
                 )
+
+    def drafts_ahead(self, on_own_nodes: bool) -> bool:
+        """Where drafter and target share compute, drafting ahead would only slow the target."""
+        if self.draft_ahead is not None:
+            return self.draft_ahead
+        return (
+            not self.drafters_share if self.on_gpus else bool(self.cpus_per_worker or on_own_nodes)
+        )
 
     def rank_options(self, rank: int) -> dict[str, Any]:
         return self._options(1 / 2 if self._num_guests(rank) else 1, self._in_bundle(rank))

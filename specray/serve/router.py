@@ -26,6 +26,7 @@ class Router:
         # By default a busy event loop could keep the engine from the GIL for 5 ms at a time.
         sys.setswitchinterval(0.0002)
         self._stopping = False
+        self._proposers = blueprint.speculation.proposers
         self._replica = serve.get_replica_context().replica_id.unique_id
         self._crew = Crew(blueprint, placement)
         try:
@@ -53,6 +54,7 @@ class Router:
 
     async def status(self) -> dict[str, Any]:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        model = self._crew.draft_model
         members = [(m.role, m.process, m.state) for m in self._crew.ranks + self._crew.drafters]
         return {
             "replica": self._replica,
@@ -61,6 +63,11 @@ class Router:
             "waiting": len(scheduler.waiting),
             "kv_cache_tokens": pool.num_blocks * pool.block_size,
             "kv_cache_tokens_used": (pool.num_blocks - pool.num_free) * pool.block_size,
+            "proposers": list(self._proposers),
+            "costs": self._engine.speculator.planner.costs.describe(),
+            "draft_ahead_hits": model.num_hits if model else 0,
+            "draft_ahead_misses": model.num_misses if model else 0,
+            "profiles": {name: dict(counts) for name, counts in self._thread.totals.items()},
             "workers": [
                 {
                     "role": role,

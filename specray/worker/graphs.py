@@ -13,10 +13,8 @@ from torch import Tensor
 
 from specray.models.decoder import Decoder
 from specray.worker.batch import Batch, Segment, Shape, flatten
-from specray.worker.settings import WorkerSettings
+from specray.worker.settings import GRAPH_BUCKETS, WorkerSettings
 from specray.worker.staging import Staging
-
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 
 
 class Graphs:
@@ -29,7 +27,8 @@ class Graphs:
         self._cache = cache
         self._staging = staging
         self._block_size = settings.block_size
-        buckets = BUCKETS[: bisect.bisect_left(BUCKETS, settings.max_num_batched_tokens) + 1]
+        last = bisect.bisect_left(GRAPH_BUCKETS, settings.max_num_batched_tokens)
+        buckets = GRAPH_BUCKETS[: last + 1]
         self._shapes = [Shape(size, min(size, settings.max_num_seqs), size) for size in buckets]
         self.max_tokens = buckets[-1]
 

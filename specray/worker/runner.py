@@ -3,6 +3,7 @@
 from array import array
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,8 @@ from specray.models.decoder import Decoder
 from specray.models.parallel import Group
 from specray.worker import resources
 from specray.worker.batch import Batch, Segment, Shape, flatten
-from specray.worker.graphs import BUCKETS, Graphs
-from specray.worker.settings import WorkerSettings
+from specray.worker.graphs import Graphs
+from specray.worker.settings import GRAPH_BUCKETS, WorkerSettings
 from specray.worker.staging import Staging
 from specray_kernels import select_ops
 
@@ -74,6 +75,13 @@ class Runner:
             batch.token_ids.copy_(token_ids)
         return self.model.forward(*batch, self._cache)
 
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        """Each pair is a source and a destination."""
+        if pairs:
+            sources, destinations = self.staging.upload(np.array(pairs).T.copy())
+            for layer in self._cache:
+                layer[:, destinations] = layer[:, sources]
+
     def synchronize(self) -> None:
         if self.model.ops.device.type == "cuda":
             torch.cuda.synchronize()
@@ -90,7 +98,7 @@ class Runner:
         forward = torch.cuda.max_memory_allocated() - before
         sampling = _LOGIT_COPIES * num_tokens * self.settings.model.vocab_size * 4
         # Graphs keep memory of their own: their activations, and their logits once more.
-        graphs = 2 * forward * min(BUCKETS[-1], num_tokens) // num_tokens
+        graphs = 2 * forward * min(GRAPH_BUCKETS[-1], num_tokens) // num_tokens
         return max(forward, sampling) + graphs
 
 

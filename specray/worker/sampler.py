@@ -41,13 +41,26 @@ class Sampler:
         keys = self._keys(rows, Stream.TOKEN)
         return self._group.best(*self._ops.sample(logits, temperature, keys, first_id))
 
+    def rank(self, logits: Tensor, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+        """[R, count] scores and ids, in the order in which the target's noise would pick them.
+
+        The scores are scaled like logits, so that a lead means the same at any temperature.
+        """
+        temperature, keys = self._shape(logits, 0, rows), self._keys(rows, Stream.TOKEN)
+        picks = [self._ops.sample(logits, temperature, keys, 0)]
+        while len(picks) < count:
+            logits.scatter_(1, picks[-1][1][:, None].long(), -torch.inf)
+            picks.append(self._ops.sample(logits, temperature, keys, 0))
+        scores, ids = (torch.stack(column, dim=1) for column in zip(*picks, strict=True))
+        return scores * temperature.where(temperature > 0, 1)[:, None], ids
+
     def sample_from_top(self, logits: Tensor, rows: Rows) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """[R] tokens for the `rejection` rule, and the [R, n] ids and probabilities behind them."""
         temperature = self._shape(logits, 0, rows)
         top, ids = logits.topk(min(DRAFT_TOP_K, logits.shape[1]))
         _, column = self._ops.sample(top, temperature, self._keys(rows, Stream.DRAFT), 0)
         probs = (top / temperature.where(temperature > 0, 1)[:, None]).softmax(dim=1)
-        return ids.gather(1, column[:, None].long())[:, 0], (ids, probs)
+        return ids.gather(1, column[:, None].long())[:, 0].int(), (ids, probs)
 
     def gather(self, logits: Tensor) -> Tensor:
         """[R, V] from each rank's columns."""

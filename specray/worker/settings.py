@@ -2,6 +2,8 @@ from dataclasses import dataclass
 
 from specray.models.spec import ModelSpec
 
+GRAPH_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+
 
 @dataclass(frozen=True)
 class WorkerSettings:

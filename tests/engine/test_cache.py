@@ -43,3 +43,11 @@ def test_a_block_is_found_only_after_its_own_prefix(tiny):
     prompts = [b"aaaabbbb.", b"ccccbbbb.", b"aaaabbbb", b"aaaabbbb!"]
     answers = [llm.generate([list(each)], SamplingParams(max_tokens=1))[0] for each in prompts]
     assert [each.usage.cached_tokens for each in answers] == [0, 0, 4, 8]
+
+
+def test_a_salt_keeps_prefixes_apart(tiny):
+    llm, sampling = LLM(tiny, block_size=4), SamplingParams(max_tokens=1)
+    answers = [
+        llm.generate("aaaabbbb", sampling, cache_salt=salt)[0] for salt in ("a", "b", None, "a")
+    ]
+    assert [each.usage.cached_tokens for each in answers] == [0, 0, 0, 8]

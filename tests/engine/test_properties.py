@@ -16,6 +16,7 @@ from specray.proposers.drafter import Drafter
 from specray.resolve import resolve
 from specray.worker.runner import Runner
 from specray.worker.target import Target
+from tests.support.costs import roofline
 from tests.support.scripted import ScriptedModel
 
 STOP = 7
@@ -49,7 +50,7 @@ arrivals = st.tuples(
     st.sampled_from([[], [0] * 9, [0, 1] * 4]),  # shared prefixes
     st.lists(st.integers(0, 2), min_size=1, max_size=9),
     st.integers(1, 25),
-    st.sampled_from([(), ("draft",), ("lookup",), ("draft", "lookup")]),
+    st.sampled_from([(), ("draft",), ("lookup",), ("draft", "lookup", "prediction")]),
     st.one_of(st.none(), st.integers(0, 7)),
 )
 events = st.lists(st.one_of(arrivals, st.integers(0, 20), st.just("step")), min_size=8, max_size=60)
@@ -58,12 +59,15 @@ events = st.lists(st.one_of(arrivals, st.integers(0, 20), st.just("step")), min_
 @settings(
     max_examples=250, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
-@given(events, st.integers(5, 16), st.integers(1, 16), st.booleans())
+@given(events, st.integers(5, 16), st.integers(1, 16), st.booleans(), st.booleans())
 def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(
-    blueprint, events, num_blocks, num_draft_blocks, plans_ahead
+    blueprint, events, num_blocks, num_draft_blocks, plans_ahead, drafts_ahead
 ):
     def runner(choose, size):
-        model = ScriptedModel(lambda context: {choose(context): 0.0}, blueprint.target.model)
+        model = ScriptedModel(
+            lambda context: {0: -3.0, 1: -2.0, 2: -1.0, choose(context): 0.0},
+            blueprint.target.model,
+        )
         result = Runner(model, blueprint.target)
         result.allocate(size)
         return result
@@ -74,7 +78,9 @@ def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(
     )
     draft_model = DraftModelProposer(max_model_len=30)
     draft_model.attach(0, Inline(drafter.execute))
-    engine = blueprint.build_engine(num_blocks, Inline(target.execute), draft_model)
+    engine = blueprint.build_engine(
+        num_blocks, roofline(), Inline(target.execute), draft_model, drafts_ahead
+    )
     engine._plans_ahead = plans_ahead
     jobs, received, aborted = [], {}, set()
 
@@ -95,6 +101,8 @@ def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(
             prefix, rest, max_tokens, proposers, k = event
             sampling, speculation = Sampling(stop_token_ids=(STOP,)), Speculation(proposers, k)
             jobs.append(Job(str(len(jobs)), prefix + rest, max_tokens, sampling, speculation))
+            predicted = expected_output(jobs[-1], 99)
+            jobs[-1] = jobs[-1]._replace(prediction=(*predicted[:4], 2, *predicted[6:]))
             received[jobs[-1].id] = []
             engine.add(jobs[-1])
     for _ in range(3000):
@@ -107,13 +115,13 @@ def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(
         expected, got = expected_output(job, engine.max_model_len), received[job.id]
         assert got == (expected[: len(got)] if job.id in aborted else expected)
         committed.append(job.prompt_ids + got)
-    assert all(link.alive and not link.num_sent for link in draft_model._links.values())
+    assert all(link.alive and not link.num_sent for link in draft_model.links.values())
     for worker, pool in [(target, engine.scheduler.pool), (drafter, drafter.pool)]:
         assert not worker.sequences
         assert pool.num_free == pool.num_blocks
         real = {tuple(tokens[i : i + 4]) for tokens in committed for i in range(0, len(tokens), 4)}
         for block in pool._digest_by_block:
-            assert tuple(worker._runner._cache[0][block].tolist()) in real
+            assert tuple(worker._runner._cache[0][0, block].tolist()) in real
 
 
 def check_pool(pool, holders):

@@ -24,6 +24,7 @@ from specray.worker.target import Target
 from specray_kernels.reference import ReferenceOps
 from tests.support.attention import make_batch, make_heads
 from tests.support.backends import OnDevice, triton_ops
+from tests.support.costs import roofline
 
 SMALL = {"block_size": 4, "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 24}
 SAMPLINGS = [
@@ -42,7 +43,7 @@ def generate(ops, group=None, num_drafted=3, use_graphs=None, max_tokens=7, spec
     draft_model = DraftModelProposer(64)
     draft_model.attach(0, Inline(Drafter(draft).execute))
     blueprint = Blueprint(target.settings, draft.settings, Speculation(), None, 0)
-    engine = blueprint.build_engine(40, Inline(Target(target).execute), draft_model)
+    engine = blueprint.build_engine(40, roofline(), Inline(Target(target).execute), draft_model)
     for i, sampling in enumerate(SAMPLINGS):
         prompt = list(range(i, 9 * i + 3))
         engine.add(Job(str(i), prompt, max_tokens, sampling, Speculation(("draft",), num_drafted)))

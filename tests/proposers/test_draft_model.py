@@ -10,7 +10,7 @@ from specray.engine.messages import Sampling
 from specray.engine.request import Job, Speculation
 from specray.errors import ConfigError
 from specray.proposers.drafter import Drafter
-from tests.support.scripted import says, scripted_llm
+from tests.support.scripted import draft_model_of, drafter_of, says, scripted_llm
 from tests.support.tiny import VOCAB_SIZE, save_model
 
 PROMPT = list(b"The quick brown fox jumps over the lazy dog")
@@ -28,14 +28,6 @@ def twins(folder, draft=None, **settings):
 
 def assert_all_accepted(answer, at_least):
     assert answer.speculation.accepted_tokens == answer.speculation.drafted_tokens >= at_least
-
-
-def proposer_of(llm):
-    return llm._engine._speculator._proposers["draft"]
-
-
-def drafter_of(llm):
-    return proposer_of(llm)._links[0]._executor._execute.__self__
 
 
 def steps(engine, count):
@@ -78,14 +70,14 @@ def test_decoding_outlives_a_drafter_and_its_replacement_is_always_accepted(tiny
     steps(engine, 3)
     drafter.sequences.clear()  # its next plan raises
     assert steps(engine, 3) == [(0, 0)] * 3
-    proposer_of(llm).attach(0, Inline(Drafter(drafter._runner).execute))
+    draft_model_of(llm).attach(0, Inline(Drafter(drafter._runner).execute))
     assert steps(engine, 40) == [(4, 4)] * 40
 
 
 def test_several_drafters_share_the_requests_and_keep_them(tiny):
     llm = twins(tiny)
     second = drafter_of(twins(tiny))
-    proposer_of(llm).attach(1, Inline(second.execute))
+    draft_model_of(llm).attach(1, Inline(second.execute))
     for name in "abcd":
         llm._engine.add(Job(name, list(name.encode()) * 9, 99, Sampling(temperature=1), DRAFTS))
     assert steps(llm._engine, 6)[4:] == [(4, 4)] * 20
@@ -120,6 +112,14 @@ def test_two_swapped_tokens_are_refused_by_name(tiny, tmp_path):
         twins(tiny, save_model(tmp_path, swap="xy"))
 
 
+class Impatient(Future):
+    """Any deadline passes at once; without one, the test fails."""
+
+    def result(self, timeout):
+        assert timeout < 10
+        return super().result(0)
+
+
 class Delayed:
     """A drafter whose answers arrive only when `deliver` is called."""
 
@@ -127,7 +127,7 @@ class Delayed:
         self.drafter, self.queue = drafter, []
 
     def submit(self, plan):
-        self.queue.append((Future(), self.drafter.execute(plan)))
+        self.queue.append((Impatient(), self.drafter.execute(plan)))
         return self.queue[-1][0]
 
     def deliver(self):
@@ -140,8 +140,7 @@ def with_a_draft_under_way(folder, draft=b"abcdefghij", temperature=0.0, **setti
     """The target has said "ab", and has not waited for the draft that follows "a"."""
     llm = scripted_llm(folder, says(b"abcdefghij"), says(draft), **settings)
     delayed = Delayed(drafter_of(llm))
-    proposer_of(llm).attach(0, delayed)
-    proposer_of(llm)._timeout_s = 0
+    draft_model_of(llm).attach(0, delayed)
     llm._engine.add(Job("a", [0], 50, Sampling(temperature), DRAFTS))
     steps(llm._engine, 1)
     delayed.deliver()

@@ -23,3 +23,32 @@ def test_a_repetition_is_continued_past_the_end_of_the_text(tiny):
 
 def test_new_text_gets_no_draft(tiny):
     assert stats(tiny, b"abc", b"defghij") == (0, 0)
+
+
+def accepted(llm, prompt, **hints):
+    (result,) = llm.generate([[prompt]], SamplingParams(max_tokens=12), **hints)
+    return result.speculation.accepted_tokens
+
+
+def alphabets(folder, **settings):
+    """Prompt n is answered by the letters from the n-th on."""
+    return scripted_llm(folder, lambda context: {context[0] + len(context): 0.0}, **settings)
+
+
+def test_an_earlier_answer_is_found_but_only_under_its_salt(tiny):
+    llm = alphabets(tiny)
+    assert accepted(llm, 64, cache_salt="a") == 0
+    assert accepted(llm, 64, cache_salt="b") == accepted(llm, 64) == 0
+    assert accepted(llm, 64, cache_salt="a") == 8
+
+
+def test_the_store_can_be_turned_off(tiny):
+    llm = alphabets(tiny, lookup_store_tokens=0)
+    assert accepted(llm, 64) == accepted(llm, 64) == 0
+
+
+def test_the_store_forgets_the_oldest_answers(tiny):
+    llm = alphabets(tiny, lookup_store_tokens=30)
+    assert [accepted(llm, prompt) for prompt in (20, 40, 60, 40, 20)] == [0, 0, 0, 8, 0]
+    store = llm._engine.speculator._free["lookup"]._store
+    assert len({id(tokens) for tokens, _ in store._places.values()}) == 2

@@ -9,6 +9,7 @@ from tests.support.server import Server
 def server(tmp_path_factory, tiny, tiny_draft):
     flags = ["--speculative-model", tiny_draft, "--num-speculative-tokens", 4]
     flags += ["--tensor-parallel-size", 2, "--served-model-name", "tiny", "--max-num-seqs", 32]
+    flags += ["--profiles", '{"short": {"num_speculative_tokens": 1, "proposers": "draft"}}']
     with Server(tmp_path_factory.mktemp("server"), tiny, *flags) as running:
         yield running
 

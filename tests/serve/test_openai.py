@@ -53,8 +53,35 @@ def test_speculation_can_be_turned_off(api):
     assert reply.speculation == {"target_steps": steps, "drafted_tokens": 0, "accepted_tokens": 0}
 
 
+def test_a_profile_has_its_own_settings_and_totals(server, api):
+    def totals():
+        return server.status()["replicas"][0]["profiles"].get("short")
+
+    assert totals() is None
+    reply = api.completions.create(prompt="hello", **REQUEST | {"model": "tiny:short"})
+    assert reply.model == "tiny:short"
+    assert 0 < reply.speculation["drafted_tokens"] < reply.speculation["target_steps"]
+    assert totals() == reply.speculation
+
+
+def test_a_prediction_is_drafted_and_counted(api):
+    letters = dict.fromkeys(map(str, b"abcdefghijklmnopqrstuvwxyz"), 100)
+    request = {"messages": MESSAGES, "logit_bias": letters, **REQUEST}
+    text = api.chat.completions.create(**request).choices[0].message.content
+    parts = [{"type": "text", "text": part} for part in (text[:9], "?", text[10:])]
+    reply = api.chat.completions.create(
+        prediction={"type": "content", "content": parts},
+        extra_body={"speculation": {"proposers": []}},
+        **request,
+    )
+    details = reply.usage.completion_tokens_details
+    assert reply.choices[0].message.content == text
+    assert details.accepted_prediction_tokens == reply.speculation["accepted_tokens"] >= 12
+    assert details.rejected_prediction_tokens > 0
+
+
 def test_models_health_and_status(server, api):
-    assert [model.id for model in api.models.list()] == ["tiny"]
+    assert [model.id for model in api.models.list()] == ["tiny", "tiny:short"]
     assert httpx.get(f"{server.url}/health").status_code == 200
     workers = server.status()["workers"]
     assert [worker["role"] for worker in workers] == ["router", "target", "target", "draft"]

@@ -35,6 +35,15 @@ def test_those_who_share_a_gpu_fit_its_bundle(monkeypatch, num_drafters):
         )
 
 
+def test_drafting_ahead_is_off_where_drafter_and_target_share_compute():
+    assert plan(2).drafts_ahead(on_own_nodes=False)
+    assert not plan(1).drafts_ahead(on_own_nodes=False)
+    assert not plan(0).drafts_ahead(on_own_nodes=False)
+    assert plan(0).drafts_ahead(on_own_nodes=True)
+    assert plan(0, cpus_per_worker=1).drafts_ahead(on_own_nodes=False)
+    assert not plan(2, draft_ahead=False).drafts_ahead(on_own_nodes=True)
+
+
 def test_one_short_says_what_is_missing():
     with pytest.raises(ConfigError, match="need 5 GPUs, but Ray has 4: 1 missing"):
         plan(4, tensor_parallel_size=4, draft_gpu="own")

@@ -71,6 +71,10 @@ class Reply:
             "completion_tokens": num_completion,
             "total_tokens": num_prompt + num_completion,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {
+                name: sum(getattr(each.usage, name) for each in self._ended)
+                for name in ("accepted_prediction_tokens", "rejected_prediction_tokens")
+            },
         }
 
     def _speculation(self) -> Json:

@@ -1,12 +1,13 @@
 """The bodies of OpenAI's requests."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
 from specray.api.backend import Query
-from specray.api.params import ChatMessage, Prompt, SamplingParams, SpeculationParams
-from specray.validation import Strict
+from specray.api.params import ChatMessage, Hints, Prompt, SamplingParams, SpeculationParams
+from specray.errors import InvalidRequestError
+from specray.validation import Strict, parse
 
 # Unsupported fields are refused, unless they have the value that asks for nothing.
 _HARMLESS: dict[str, Any] = {"best_of": 1, "echo": False, "store": False, "suffix": ""}
@@ -30,17 +31,40 @@ class StreamOptions(_Body):
     include_usage: bool = False
 
 
+class TextPart(_Body):
+    type: Literal["text"]
+    text: str
+
+
+def _join_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    return "".join(parse(TextPart, part, InvalidRequestError).text for part in content)
+
+
+class Prediction(_Body):
+    type: Literal["content"]
+    content: Annotated[str, BeforeValidator(_join_parts)]
+
+
 class GenerationBody(_Body, SamplingParams):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: SpeculationParams | None = None
+    prediction: Prediction | None = None
+    cache_salt: str | None = None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def to_query(self) -> Query:
-        return Query(self.model, self.prompts(), self, self.speculation, self.stream)
+        given = {
+            "prediction": self.prediction and self.prediction.content,
+            "cache_salt": self.cache_salt,
+        }
+        hints = parse(Hints, given, InvalidRequestError)
+        return Query(self.model, self.prompts(), self, self.speculation, hints, self.stream)
 
 
 class CompletionBody(GenerationBody):

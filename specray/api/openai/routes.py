@@ -36,8 +36,9 @@ def build_routes(backend: Backend) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = {"id": backend.model_name, "object": "model", "created": started}
-        return JSONResponse({"object": "list", "data": [{**model, "owned_by": "specray"}]})
+        common = {"object": "model", "created": started, "owned_by": "specray"}
+        data = [{"id": name, **common} for name in backend.model_names]
+        return JSONResponse({"object": "list", "data": data})
 
     @app.get("/health")
     async def health() -> Response:
@@ -63,7 +64,7 @@ async def _answer(
     backend: Backend, request: Request, body_type: type[GenerationBody], reply_type: type[Reply]
 ) -> Response:
     body = parse(body_type, await _read_json(request), InvalidRequestError)
-    reply = reply_type(backend.model_name, body)
+    reply = reply_type(body.model or backend.model_names[0], body)
     batches = backend.generate(body.to_query())
     if body.stream:
         # The status line waits for the first token, so that a refusal still gets its own.

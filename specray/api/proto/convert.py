@@ -8,14 +8,15 @@ from google.protobuf.message import Message
 
 from specray.api.backend import Query
 from specray.api.completion import Candidate, Completion, SpeculationStats, TokenLogprob, Usage
-from specray.api.params import ChatMessage, Prompt, SamplingParams, SpeculationParams
+from specray.api.params import ChatMessage, Hints, Prompt, SamplingParams, SpeculationParams
 from specray.api.proto import inference_pb2 as pb
 from specray.errors import InvalidRequestError
 from specray.validation import parse
 
 
 def read_request(request: pb.GenerateRequest, streams: bool) -> Query:
-    given = _fields(request).keys() & {"prompt", "messages", "prompt_token_ids"}
+    fields = _fields(request)
+    given = fields.keys() & {"prompt", "messages", "prompt_token_ids"}
     if len(given) != 1:
         raise InvalidRequestError(
             f"set exactly one of prompt, messages and prompt_token_ids, not {len(given)}"
@@ -35,14 +36,17 @@ def read_request(request: pb.GenerateRequest, streams: bool) -> Query:
         [prompt],
         parse(SamplingParams, _fields(request.sampling), InvalidRequestError),
         parse(SpeculationParams, speculation, InvalidRequestError),
+        parse(Hints, {name: fields.get(name) for name in Hints.model_fields}, InvalidRequestError),
         streams,
     )
 
 
 def write_request(
-    prompt: Prompt, sampling: SamplingParams | None, speculation: SpeculationParams | None
+    prompt: Prompt,
+    sampling: SamplingParams | None,
+    speculation: SpeculationParams | None,
+    **fields: Any,
 ) -> pb.GenerateRequest:
-    fields: dict[str, Any] = {}
     if isinstance(prompt, str):
         fields["prompt"] = prompt
     else:
@@ -80,7 +84,7 @@ def read_response(response: pb.GenerateResponse) -> Completion:
         list(response.token_ids),
         logprobs,
         response.finish_reason or None,
-        Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens),
+        Usage(**{field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}),
         SpeculationStats(stats.target_steps, stats.drafted_tokens, stats.accepted_tokens),
     )
 

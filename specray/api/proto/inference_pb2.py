@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!specray/api/proto/inference.proto\x12\nspecray.v1\"\xd7\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.specray.v1.Message\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.specray.v1.Sampling\x12,\n\x0bspeculation\x18\x06 \x01(\x0b\x32\x17.specray.v1.SpeculationB\t\n\x07_prompt\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb2\x04\n\x08Sampling\x12\x0e\n\x01n\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.specray.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x17\n\nmax_tokens\x18\x0c \x01(\rH\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x12\n\nignore_eos\x18\x0f \x01(\x08\x12\x15\n\x08logprobs\x18\x10 \x01(\rH\x08\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobs\"}\n\x0bSpeculation\x12\x14\n\x07\x65nabled\x18\x01 \x01(\x08H\x01\x88\x01\x01\x12\x14\n\nnum_tokens\x18\x02 \x01(\rH\x00\x12\x19\n\x0f\x61uto_num_tokens\x18\x03 \x01(\x08H\x00\x12\x11\n\tproposers\x18\x04 \x03(\tB\x08\n\x06lengthB\n\n\x08_enabled\"\x8e\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.specray.v1.Usage\x12\x31\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1c.specray.v1.SpeculationStats\x12*\n\x08logprobs\x18\x06 \x03(\x0b\x32\x18.specray.v1.TokenLogprob\x12\r\n\x05index\x18\x07 \x01(\r\x12\x32\n\x0cmore_choices\x18\x08 \x03(\x0b\x32\x1c.specray.v1.GenerateResponse\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"Y\n\x10SpeculationStats\x12\x14\n\x0ctarget_steps\x18\x01 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x02 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x03 \x01(\r\"g\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.specray.v1.TokenLogprob2\xa1\x01\n\tInference\x12\x45\n\x08Generate\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!specray/api/proto/inference.proto\x12\nspecray.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x0f\n\rStatusRequest\"9\n\x0eStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\xa7\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.specray.v1.Message\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.specray.v1.Sampling\x12,\n\x0bspeculation\x18\x06 \x01(\x0b\x32\x17.specray.v1.Speculation\x12\x17\n\nprediction\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x17\n\ncache_salt\x18\x08 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_promptB\r\n\x0b_predictionB\r\n\x0b_cache_salt\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb2\x04\n\x08Sampling\x12\x0e\n\x01n\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.specray.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x17\n\nmax_tokens\x18\x0c \x01(\rH\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x12\n\nignore_eos\x18\x0f \x01(\x08\x12\x15\n\x08logprobs\x18\x10 \x01(\rH\x08\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobs\"}\n\x0bSpeculation\x12\x14\n\x07\x65nabled\x18\x01 \x01(\x08H\x01\x88\x01\x01\x12\x14\n\nnum_tokens\x18\x02 \x01(\rH\x00\x12\x19\n\x0f\x61uto_num_tokens\x18\x03 \x01(\x08H\x00\x12\x11\n\tproposers\x18\x04 \x03(\tB\x08\n\x06lengthB\n\n\x08_enabled\"\x8e\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.specray.v1.Usage\x12\x31\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1c.specray.v1.SpeculationStats\x12*\n\x08logprobs\x18\x06 \x03(\x0b\x32\x18.specray.v1.TokenLogprob\x12\r\n\x05index\x18\x07 \x01(\r\x12\x32\n\x0cmore_choices\x18\x08 \x03(\x0b\x32\x1c.specray.v1.GenerateResponse\"\x98\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x04 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\x05 \x01(\r\"Y\n\x10SpeculationStats\x12\x14\n\x0ctarget_steps\x18\x01 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x02 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x03 \x01(\r\"g\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.specray.v1.TokenLogprob2\xe2\x01\n\tInference\x12\x45\n\x08Generate\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse0\x01\x12?\n\x06Status\x12\x19.specray.v1.StatusRequest\x1a\x1a.specray.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +34,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_GENERATEREQUEST']._serialized_start=50
-  _globals['_GENERATEREQUEST']._serialized_end=265
-  _globals['_MESSAGE']._serialized_start=267
-  _globals['_MESSAGE']._serialized_end=307
-  _globals['_SAMPLING']._serialized_start=310
-  _globals['_SAMPLING']._serialized_end=872
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=712
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=760
-  _globals['_SPECULATION']._serialized_start=874
-  _globals['_SPECULATION']._serialized_end=999
-  _globals['_GENERATERESPONSE']._serialized_start=1002
-  _globals['_GENERATERESPONSE']._serialized_end=1272
-  _globals['_USAGE']._serialized_start=1274
-  _globals['_USAGE']._serialized_end=1354
-  _globals['_SPECULATIONSTATS']._serialized_start=1356
-  _globals['_SPECULATIONSTATS']._serialized_end=1445
-  _globals['_TOKENLOGPROB']._serialized_start=1447
-  _globals['_TOKENLOGPROB']._serialized_end=1550
-  _globals['_INFERENCE']._serialized_start=1553
-  _globals['_INFERENCE']._serialized_end=1714
+  _globals['_STATUSREQUEST']._serialized_start=79
+  _globals['_STATUSREQUEST']._serialized_end=94
+  _globals['_STATUSRESPONSE']._serialized_start=96
+  _globals['_STATUSRESPONSE']._serialized_end=153
+  _globals['_GENERATEREQUEST']._serialized_start=156
+  _globals['_GENERATEREQUEST']._serialized_end=451
+  _globals['_MESSAGE']._serialized_start=453
+  _globals['_MESSAGE']._serialized_end=493
+  _globals['_SAMPLING']._serialized_start=496
+  _globals['_SAMPLING']._serialized_end=1058
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=898
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=946
+  _globals['_SPECULATION']._serialized_start=1060
+  _globals['_SPECULATION']._serialized_end=1185
+  _globals['_GENERATERESPONSE']._serialized_start=1188
+  _globals['_GENERATERESPONSE']._serialized_end=1458
+  _globals['_USAGE']._serialized_start=1461
+  _globals['_USAGE']._serialized_end=1613
+  _globals['_SPECULATIONSTATS']._serialized_start=1615
+  _globals['_SPECULATIONSTATS']._serialized_end=1704
+  _globals['_TOKENLOGPROB']._serialized_start=1706
+  _globals['_TOKENLOGPROB']._serialized_end=1809
+  _globals['_INFERENCE']._serialized_start=1812
+  _globals['_INFERENCE']._serialized_end=2038
 # @@protoc_insertion_point(module_scope)

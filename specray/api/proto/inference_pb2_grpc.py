@@ -46,6 +46,11 @@ class InferenceStub:
                 request_serializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/specray.v1.Inference/Status',
+                request_serializer=specray_dot_api_dot_proto_dot_inference__pb2.StatusRequest.SerializeToString,
+                response_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -67,6 +72,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """Returns what HTTP's /status does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +91,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.StatusRequest.FromString,
+                    response_serializer=specray_dot_api_dot_proto_dot_inference__pb2.StatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +154,33 @@ class Inference:
             '/specray.v1.Inference/GenerateStream',
             specray_dot_api_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
             specray_dot_api_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specray.v1.Inference/Status',
+            specray_dot_api_dot_proto_dot_inference__pb2.StatusRequest.SerializeToString,
+            specray_dot_api_dot_proto_dot_inference__pb2.StatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class InferenceStub:
     """Returns the whole answer."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Returns the answer in pieces, as it is generated."""
+    Status: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]
+    """Returns what HTTP's /status does."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -51,6 +53,8 @@ class InferenceAsyncStub(InferenceStub):
     """Returns the whole answer."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Returns the answer in pieces, as it is generated."""
+    Status: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]  # type: ignore[assignment]
+    """Returns what HTTP's /status does."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
@@ -72,5 +76,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """Returns the answer in pieces, as it is generated."""
+
+    @_abc_1.abstractmethod
+    def Status(
+        self,
+        request: _inference_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.StatusResponse, _abc.Awaitable[_inference_pb2.StatusResponse]]:
+        """Returns what HTTP's /status does."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
