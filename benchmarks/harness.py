@@ -11,11 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from specray import Client, Completion
+from specray import Client, Completion, SpeculationParams
 from specray.api.completion import join
 
 # Spec-Bench's other categories together form its sixth task.
 TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
+
+# Arms repeat each other's answers, which lookup would otherwise find in its store.
+NO_STORE = ("--lookup-store-tokens", "0")
+PLAIN = SpeculationParams(enabled=False)
 
 Chat = list[dict[str, str]]
 
@@ -40,7 +44,9 @@ def serving(flags: Sequence[str]) -> Iterator[Client]:
     ):
         port, grpc_port = (str(each.getsockname()[1]) for each in (http, grpc))
     command = [sys.executable, "-m", "specray", "serve", "--port", port, "--grpc-port", grpc_port]
-    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [*command, *NO_STORE, *flags], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             if not any(line.startswith("Ready") for line in server.stdout or ()):
                 sys.exit("the server did not start")

@@ -80,7 +80,7 @@ def milliseconds(step: Any) -> str:
 
 
 def busy_engine(target: Any, drafter: Any, num_requests: int, speculation: Speculation) -> Engine:
-    draft_model = DraftModelProposer(MAX_LEN)
+    draft_model = DraftModelProposer(MAX_LEN, 16)
     draft_model.attach(0, drafter)
     # The planner has to believe in a model worth drafting for.
     costs = Costs(Assumed([1, 256], [0.02, 0.025]), Assumed([1, 256], [0.001, 0.002]))

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
-from harness import Chat, read_spec_bench, serving, timed
+from harness import PLAIN, Chat, read_spec_bench, serving, timed
 from rich.console import Console
 from rich.table import Table
 
@@ -22,7 +22,6 @@ from specray.models import hub
 from specray.models.families import read_spec
 from specray_kernels.cpu.arena import Arena
 
-PLAIN = SpeculationParams(enabled=False)
 DRAFTED = SpeculationParams(num_tokens=4, proposers=["draft"])
 # Forced to repeat one token, the target verifies four of lookup's, which cost nothing, each step.
 VERIFYING = SpeculationParams(num_tokens=4, proposers=["lookup"])
@@ -59,7 +58,7 @@ def main() -> None:
     memory = Arena().empty([1 << 28], torch.float32).fill_(1)
     sampling = SamplingParams(temperature=0, max_tokens=options.max_tokens)
     figures = defaultdict(list)
-    with serving(["--lookup-store-tokens", "0"]) as client:
+    with serving([]) as client:
         for task, chats in read_spec_bench(options.questions, options.per_task).items():
             for number, chat in enumerate(chats):
                 # Both models then have the prompt cached, whichever arm comes first.

@@ -33,19 +33,11 @@ class Client:
         sampling: SamplingParams | None = None,
         speculation: SpeculationParams | None = None,
         *,
-        prediction: str | None = None,
-        cache_salt: str | None = None,
         timeout: float | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """The prompt's `n` completions."""
-        request = write_request(
-            prompt,
-            sampling,
-            speculation,
-            model=self._model,
-            prediction=prediction,
-            cache_salt=cache_salt,
-        )
+        request = write_request(prompt, sampling, speculation, model=self._model, **options)
         with self._own_errors():
             response = self._stub.Generate(request, timeout=timeout)
         return [read_response(choice) for choice in [response, *response.more_choices]]
@@ -56,19 +48,11 @@ class Client:
         sampling: SamplingParams | None = None,
         speculation: SpeculationParams | None = None,
         *,
-        prediction: str | None = None,
-        cache_salt: str | None = None,
         timeout: float | None = None,
+        **options: Any,
     ) -> Iterator[Completion]:
         """Pieces as they are generated. Leaving the loop early stops the server's work."""
-        request = write_request(
-            prompt,
-            sampling,
-            speculation,
-            model=self._model,
-            prediction=prediction,
-            cache_salt=cache_salt,
-        )
+        request = write_request(prompt, sampling, speculation, model=self._model, **options)
         call = self._stub.GenerateStream(request, timeout=timeout)
         try:
             with self._own_errors():

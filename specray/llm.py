@@ -7,7 +7,6 @@ import torch
 
 from specray.api.completion import Completion, join
 from specray.api.frontend import Frontend
-from specray.api.generation import Generation
 from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
 from specray.config import EngineConfig
 from specray.engine.inline import Inline
@@ -31,7 +30,7 @@ class LLM:
     def __init__(self, model: str | None = None, **settings: Any) -> None:
         if model is not None:
             settings["model"] = model
-        config = parse(EngineConfig, settings, ConfigError)
+        self._config = config = parse(EngineConfig, settings, ConfigError)
         blueprint, tokenizer = resolve(config, torch.cuda.is_available())
         self._frontend = Frontend(blueprint, tokenizer)
 
@@ -44,7 +43,7 @@ class LLM:
         if draft:
             draft.allocate(count_draft_blocks(rooms[1], rooms, config.block_size, num_blocks))
             drafter = Inline(Drafter(draft).execute)
-            draft_model = DraftModelProposer(draft.settings.max_model_len)
+            draft_model = DraftModelProposer(draft.settings.max_model_len, config.block_size)
             draft_model.attach(0, drafter)
         costs = blueprint.profile(executor, drafter)
         self._engine = blueprint.build_engine(num_blocks, costs, executor, draft_model)
@@ -54,9 +53,7 @@ class LLM:
         prompts: str | Sequence[Prompt],
         sampling: SamplingParams | Sequence[SamplingParams] | None = None,
         speculation: SpeculationParams | None = None,
-        *,
-        prediction: str | None = None,
-        cache_salt: str | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """Answer the prompts in one batch. Each is text, token ids, or a list of chat messages.
 
@@ -68,13 +65,16 @@ class LLM:
             sampling = [sampling or SamplingParams()] * len(prompts)
         if len(sampling) != len(prompts):
             raise ValueError(f"{len(prompts)} prompts, but {len(sampling)} sampling settings")
-        hints = parse(
-            Hints, {"prediction": prediction, "cache_salt": cache_salt}, InvalidRequestError
-        )
-        pairs = list(zip(prompts, sampling, strict=True))
-        return join(self._run(self._frontend.start(pairs, speculation, hints)))
+        return join(self._run(list(zip(prompts, sampling, strict=True)), speculation, options))
 
-    def _run(self, generation: Generation) -> Iterator[Completion]:
+    def _run(
+        self,
+        prompts: Sequence[tuple[Prompt, SamplingParams]],
+        speculation: SpeculationParams | None,
+        options: Mapping[str, Any],
+    ) -> Iterator[Completion]:
+        hints = parse(Hints, options, InvalidRequestError)
+        generation = self._frontend.start(prompts, speculation, hints)
         try:
             for job in generation.jobs:
                 self._engine.add(job)

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from specray.cli.advise import advise
 from specray.cli.chat import chat
 from specray.cli.serve import serve
 from specray.errors import SpecrayError
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(advise)
 
 
 def main() -> None:

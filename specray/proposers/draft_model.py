@@ -2,8 +2,11 @@
 
 import logging
 import time
+from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from itertools import takewhile
 
 from specray.engine.calibration import Tally
 from specray.engine.messages import Admission, Draft, DraftOrder, DraftPlan, Executor
@@ -13,27 +16,27 @@ from specray.engine.request import Request
 logger = logging.getLogger(__name__)
 
 DraftExecutor = Executor[DraftPlan, list[Draft]]
+_MAX_SEEN = 1 << 16
 
 
 class DraftModelProposer(ModelProposer):
-    def __init__(self, max_model_len: int) -> None:
+    def __init__(self, max_model_len: int, block_size: int) -> None:
         self.hit_rate = 0.5
         self.num_hits = self.num_misses = 0  # of drafting ahead
         self.links: dict[int, Link] = {}
         self._max_model_len = max_model_len
+        self._block_size = block_size
         self._hits = Tally(memory=100, prior_weight=4)
 
     def attach(self, index: int, executor: DraftExecutor) -> None:
         """Add a drafter that knows no request, or replace one. Any thread may call this."""
-        self.links = {**self.links, index: Link(executor)}
+        self.links = {**self.links, index: Link(executor, self._block_size)}
 
     def lag(self, request: Request) -> int | None:
         links = [link for link in self.links.values() if link.alive]
         if not links or len(request.token_ids) >= self._max_model_len:
             return None
-        # What the target found in its prefix cache, a drafter has probably seen too.
-        num_known = max(link.num_sent.get(request.lease, 0) for link in links) or request.num_cached
-        return len(request.token_ids) - num_known
+        return len(request.token_ids) - max(link.count_known(request) for link in links)
 
     def collect(self, requests: Sequence[Request], timeout_s: float) -> list[Draft]:
         deadline, drafts, prepared = time.monotonic() + timeout_s, [], set()
@@ -90,13 +93,23 @@ class DraftModelProposer(ModelProposer):
 class Link:
     """One drafter. It gets one plan at a time, so that a slow one builds up no queue."""
 
-    def __init__(self, executor: DraftExecutor) -> None:
+    def __init__(self, executor: DraftExecutor, block_size: int) -> None:
         self.executor = executor
         self.alive = True
         self.late = False  # it missed a deadline, and is not waited for until it answers
         self.num_sent: dict[int, int] = {}  # by lease
         self.ahead_for: set[int] = set()  # the leases that its pending plan drafts ahead for
+        self._block_size = block_size
+        self._seen: OrderedDict[bytes, None] = OrderedDict()  # digests of the blocks it was sent
         self._pending: Future[list[Draft]] | None = None
+
+    def count_known(self, request: Request) -> int:
+        """The request's tokens that this drafter has been sent, or probably has cached."""
+        if num_sent := self.num_sent.get(request.lease):
+            return num_sent
+        digests = request.table.digests
+        num_blocks = bisect_left(digests, True, key=lambda digest: digest not in self._seen)
+        return min(num_blocks * self._block_size, len(request.token_ids) - 1)
 
     def send(self, share: Mapping[Request, Order], num_branches: int = 0) -> bool:
         if self._pending or not self.alive:
@@ -110,6 +123,7 @@ class Link:
             new_token_ids = request.token_ids[num_sent:] if num_sent else []
             orders.append(DraftOrder(request.lease, new_token_ids, *order))
             self.num_sent[request.lease] = len(request.token_ids)
+            self._note_seen(request.table.digests)
         self._pending = self.executor.submit(DraftPlan([], admitted, orders, num_branches))
         return True
 
@@ -136,6 +150,12 @@ class Link:
             self.alive = False
         self._pending, self.late = None, False
         return drafts
+
+    def _note_seen(self, digests: list[bytes]) -> None:
+        for digest in list(takewhile(lambda each: each not in self._seen, reversed(digests))):
+            self._seen[digest] = None
+        while len(self._seen) > _MAX_SEEN:
+            self._seen.popitem(last=False)
 
 
 def _usable(drafts: list[Draft], requests: Sequence[Request]) -> dict[int, Draft]:

@@ -57,7 +57,9 @@ class Crew:
             rank.state = "ready"
 
         draft, channels = self._blueprint.draft, []
-        self.draft_model = DraftModelProposer(draft.max_model_len) if draft else None
+        self.draft_model = (
+            DraftModelProposer(draft.max_model_len, draft.block_size) if draft else None
+        )
         for index, room in enumerate(rooms[len(ranks) :]):
             own_blocks = count_draft_blocks(
                 room, rooms, self._blueprint.target.block_size, num_blocks

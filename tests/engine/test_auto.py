@@ -101,6 +101,19 @@ def test_a_short_answer_to_a_long_prompt_never_reaches_the_drafter(tiny):
     assert bench.run(1) == (0, 1)
 
 
+def test_a_cached_prompt_is_free_only_if_the_drafter_has_read_it_too(tiny):
+    bench = Bench(tiny)
+    for speculation, max_tokens, drafts in [
+        (Speculation(), 2, 0),
+        (AUTO, 4, 0),
+        (AUTO, 99, 1),
+        (AUTO, 4, 1),
+    ]:
+        bench.add("a", range(240), max_tokens, speculation)
+        assert bool(bench.run(2)[0]) == drafts
+        bench.engine.abort("a")
+
+
 def test_the_drafter_stops_early_when_it_is_unsure(tiny):
     def draft(context):
         """Right, and sure of it, but for every fourth position."""

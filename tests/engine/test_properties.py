@@ -76,7 +76,7 @@ def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(
         Target(runner(next_token, num_blocks)),
         Drafter(runner(guess, num_draft_blocks)),
     )
-    draft_model = DraftModelProposer(max_model_len=30)
+    draft_model = DraftModelProposer(max_model_len=30, block_size=4)
     draft_model.attach(0, Inline(drafter.execute))
     engine = blueprint.build_engine(
         num_blocks, roofline(), Inline(target.execute), draft_model, drafts_ahead

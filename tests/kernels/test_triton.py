@@ -40,7 +40,7 @@ def generate(ops, group=None, num_drafted=3, use_graphs=None, max_tokens=7, spec
     draft = make_runner(spec, ops, drift=0.2, **SMALL, **settings)
     for runner in (target, draft):
         runner.allocate(40, use_graphs)
-    draft_model = DraftModelProposer(64)
+    draft_model = DraftModelProposer(64, 4)
     draft_model.attach(0, Inline(Drafter(draft).execute))
     blueprint = Blueprint(target.settings, draft.settings, Speculation(), None, 0)
     engine = blueprint.build_engine(40, roofline(), Inline(Target(target).execute), draft_model)

@@ -1,0 +1,40 @@
+"""Records, for the simulator, how the default drafter fares at each position of greedy answers.
+
+    python benchmarks/record_traces.py PATH/TO/question.jsonl
+
+The file holds numbers only: each position's confidence, negative where the guess was wrong.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from harness import read_spec_bench
+
+from specray import LLM, SamplingParams
+from specray.engine.messages import Admission, DraftOrder, DraftPlan, Sampling
+
+TRACES = Path(__file__).with_name("traces.json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    llm, traces = LLM(max_num_batched_tokens=2048), {}
+    drafter = llm._engine.speculator.drafters.proposer.links[0].executor
+    for task, (chat,) in read_spec_bench(parser.parse_args().questions, 1, skip=2).items():
+        (answer,) = llm.generate([chat], SamplingParams(temperature=0, max_tokens=128))
+        prompt = llm._frontend.tokenizer.encode_chat(chat)
+        admitted, new, trace = [Admission(-1, prompt, len(prompt), Sampling())], [], []
+        for token in answer.token_ids:
+            (draft,) = drafter.submit(DraftPlan([], admitted, [DraftOrder(-1, new, 1)])).result()
+            trace.append(round(draft.confidences[0], 2) * (1 if draft.token_ids == [token] else -1))
+            admitted, new = [], [token]
+        drafter.submit(DraftPlan([-1], [], []))
+        traces[task] = trace
+    rows = (f"{json.dumps(task)}: {json.dumps(trace)}" for task, trace in traces.items())
+    TRACES.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""SIMULATED: a 70B target on four H100s with a 1B drafter on a fifth, at 1 to 256 requests.
+
+    python benchmarks/simulate.py
+
+The scheduler and the planner are the real ones. Time is a roofline model with the assumptions
+below, and acceptance replays traces.json, which was recorded from the default, much smaller pair.
+"""
+
+import bisect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from synthetic import LLAMA_1B, LLAMA_70B
+
+from specray.engine.block_pool import BlockPool
+from specray.engine.costs import CostCurve, Costs
+from specray.engine.engine import Engine
+from specray.engine.inline import Inline
+from specray.engine.messages import Draft, DraftPlan, Plan, Verdict
+from specray.engine.planner import Planner
+from specray.engine.request import Job, Speculation
+from specray.engine.scheduler import Scheduler
+from specray.engine.speculator import Drafters, Speculator
+from specray.models.spec import ModelSpec
+from specray.proposers.draft_model import DraftModelProposer
+from specray.worker.settings import GRAPH_BUCKETS
+
+BYTES_PER_S = 0.8 * 3.35e12  # of an H100 SXM's peak
+FLOPS = 0.6 * 989e12
+LINK_BYTES_PER_S, COLLECTIVE_S = 0.6 * 450e9, 15e-6
+LAYER_S, HOST_S = 25e-6, 0.5e-3  # a layer's small kernels; a plan's trip
+PROMPT_LEN, ANSWER_LEN = 512, 256
+RIGHT, WRONG = 0, 1  # the target always says RIGHT
+
+
+@dataclass(frozen=True)
+class Roofline:
+    spec: ModelSpec
+    num_gpus: int
+
+    def __call__(self, num_tokens: int, context: float) -> float:
+        spec, num_layers = self.spec, len(self.spec.windows)
+        if num_tokens <= GRAPH_BUCKETS[-1]:
+            num_tokens = GRAPH_BUCKETS[bisect.bisect_left(GRAPH_BUCKETS, num_tokens)]
+        weights = replace(spec, tied_embeddings=True).num_parameters / self.num_gpus
+        kv_bytes = context * 4 * num_layers * spec.num_kv_heads * spec.head_dim / self.num_gpus
+        seconds = max(2 * weights / BYTES_PER_S, 2 * weights * num_tokens / FLOPS)
+        exchange_s = COLLECTIVE_S + 3 * num_tokens * spec.hidden_size / LINK_BYTES_PER_S
+        layer_s = LAYER_S + (2 * exchange_s if self.num_gpus > 1 else 0)
+        return seconds + kv_bytes / BYTES_PER_S + num_layers * layer_s
+
+    def profile(self) -> CostCurve:
+        seconds = [self(size, 0) for size in GRAPH_BUCKETS]
+        return CostCurve(GRAPH_BUCKETS, seconds, self(1, 1) - self(1, 0), staircase=True)
+
+
+class World:
+    """Both workers, and the clock that they advance."""
+
+    def __init__(self, traces: list[list[float]]) -> None:
+        self.time = 0.0
+        self.target, self.drafter = Roofline(LLAMA_70B, 4), Roofline(LLAMA_1B, 1)
+        self._joined = [entry for trace in traces for entry in trace]
+        self._sequences: dict[int, tuple[int, int, int]] = {}  # start in the traces, known, read
+
+    def verify(self, plan: Plan) -> list[Verdict]:
+        drafts = [chunk.draft.token_ids if chunk.draft else [] for chunk in plan.chunks]
+        num_tokens = sum(chunk.num_tokens for chunk in plan.chunks) + sum(map(len, drafts))
+        if num_tokens:
+            self.time += HOST_S + self.target(num_tokens, sum(c.start for c in plan.chunks))
+        return [
+            Verdict(chunk.lease, [RIGHT] * (1 + [*draft, WRONG].index(WRONG)), [])
+            for chunk, draft in zip(plan.chunks, drafts, strict=True)
+            if chunk.samples
+        ]
+
+    def draft(self, plan: DraftPlan) -> list[Draft]:
+        for each in plan.admitted:  # a prompt's first token picks its place in the traces
+            self._sequences[each.lease] = 97 * each.token_ids[0], len(each.token_ids), 0
+        drafts, num_read = [], 0
+        for order in plan.orders:
+            start, known, read = self._sequences[order.lease]
+            known += len(order.new_token_ids)
+            self._sequences[order.lease] = start, known, known
+            num_read += known - read if order.num_tokens else 0
+            positions = range(start + known, start + known + order.num_tokens)
+            entries = [self._joined[at % len(self._joined)] for at in positions]
+            tokens = [RIGHT if entry > 0 else WRONG for entry in entries]
+            drafts += [Draft(order.lease, known, tokens, (), list(map(abs, entries)))] * bool(
+                tokens
+            )
+        # Reading a prompt overlaps the target's prefill, so only drafting takes time.
+        for step in range(max((len(draft.token_ids) for draft in drafts), default=0)):
+            active = [draft for draft in drafts if len(draft.token_ids) > step]
+            context = sum(draft.position for draft in active)
+            self.time += (
+                self.drafter(len(active), context)
+                if step
+                else HOST_S + self.drafter(num_read, context)
+            )
+        return drafts
+
+
+def tokens_per_second(traces: list[list[float]], size: int, speculation: Speculation) -> float:
+    """`size` clients, each sending its next request when the last has ended."""
+    world, max_len = World(traces), PROMPT_LEN + ANSWER_LEN
+    draft_model = DraftModelProposer(max_len, 16)
+    draft_model.attach(0, Inline(world.draft))
+    planner = Planner(Costs(world.target.profile(), world.drafter.profile()))
+    clock: Callable[[], float] = lambda: world.time  # noqa: E731
+    speculator = Speculator(planner, {}, Drafters(draft_model), clock)
+    scheduler = Scheduler(BlockPool(size * (max_len // 16 + 1), 16), size, 4096)
+    engine = Engine(scheduler, speculator, Inline(world.verify), max_len)
+    jobs = [
+        Job(str(i), [i + 2] * PROMPT_LEN, ANSWER_LEN, speculation=speculation)
+        for i in range(max(2 * size, 16))
+    ]
+    for job in jobs:
+        engine.add(job)
+    while engine.has_work:
+        engine.step()
+    return len(jobs) * ANSWER_LEN / world.time
+
+
+def main() -> None:
+    traces = list(json.loads(Path(__file__).with_name("traces.json").read_text()).values())
+    arms = {f"k={k}": Speculation(("draft",), k) for k in (1, 2, 4, 8)}
+    arms["auto"] = Speculation(("draft",))
+    print("Simulated. Plain is total tokens/s, prefill included; the others are ratios to it.")
+    print("requests   plain", *(f"{name:>6}" for name in arms))
+    for size in (1, 4, 16, 64, 128, 256):
+        plain = tokens_per_second(traces, size, Speculation())
+        ratios = (tokens_per_second(traces, size, arm) / plain for arm in arms.values())
+        print(f"{size:8} {plain:7.0f}", *(f"{ratio:6.2f}" for ratio in ratios), flush=True)
+
+
+if __name__ == "__main__":
+    main()

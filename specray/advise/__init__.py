@@ -1,0 +1,1 @@
+"""`specray advise`: what speculation would gain on a sample of real prompts."""

@@ -1,0 +1,68 @@
+"""From a trial and the cost curves to a speed-up, for any draft length and concurrency."""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from specray.advise.trial import TRIAL_LEN, Trial
+from specray.engine.costs import Costs
+
+CONCURRENCIES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_PAYS = 1.05
+
+
+class Estimate(NamedTuple):
+    """Costs are in plain steps."""
+
+    num_tokens: int
+    tokens_per_step: float
+    draft_cost: float
+    verify_cost: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.tokens_per_step / (self.draft_cost + self.verify_cost)
+
+
+class Advice(NamedTuple):
+    task: str
+    proposer: str
+    num_prompts: int
+    by_length: list[Estimate]  # for one request
+    by_concurrency: dict[int, Estimate]  # each at its best length
+
+    @property
+    def best(self) -> Estimate:
+        return self.by_concurrency[1]
+
+    @property
+    def pays_up_to(self) -> int:
+        """Requests at once; 0 if it does not pay even for one."""
+        paying = [size for size, each in self.by_concurrency.items() if each.speed_up >= _PAYS]
+        return max(paying, default=0)
+
+
+def advise(task: str, proposer: str, trial: Trial, costs: Costs) -> Advice:
+    def by_length(size: int) -> list[Estimate]:
+        return [estimate(trial, proposer, costs, k, size) for k in range(1, TRIAL_LEN + 1)]
+
+    best = {size: max(by_length(size), key=lambda each: each.speed_up) for size in CONCURRENCIES}
+    return Advice(task, proposer, len(trial.contexts), by_length(1), best)
+
+
+def estimate(trial: Trial, proposer: str, costs: Costs, k: int, size: int) -> Estimate:
+    """For `size` requests at once, with drafts of `k` tokens."""
+    num_drafting = sum(math.ceil(run / (k + 1)) for run in trial.runs)
+    num_steps = num_drafting + trial.num_undrafted
+    if not num_steps:  # every answer was a single token
+        return Estimate(k, 1.0, 0.0, 1.0)
+    share, context = num_drafting / num_steps, size * fmean(trial.contexts)
+    plain_s = float(costs.verify(size, context))
+    # How many of the requests have a draft varies from step to step, and the cost is not linear.
+    odds = [math.comb(size, n) * share**n * (1 - share) ** (size - n) for n in range(size + 1)]
+    verify_s = float(np.dot(odds, costs.verify(size + k * np.arange(size + 1), context)))
+    draft_s = k * float(costs.draft(size, context)) if proposer == "draft" and costs.draft else 0.0
+    tokens_per_step = (sum(trial.runs) + trial.num_undrafted) / num_steps
+    return Estimate(k, tokens_per_step, share * draft_s / plain_s, verify_s / plain_s)

@@ -1,0 +1,28 @@
+from collections.abc import Iterator
+from typing import Any
+
+from specray.api.completion import Completion
+from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.llm import LLM
+
+
+class LocalPair(LLM):
+    """A model pair in this process, which answers as a server's client would."""
+
+    def status(self) -> dict[str, Any]:
+        costs = self._engine.speculator.planner.costs.describe()
+        replica = {"proposers": list(self._config.enabled_proposers), "costs": costs}
+        return {"model": self._config.model, "replicas": [replica]}
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams,
+        speculation: SpeculationParams,
+        **options: Any,
+    ) -> Iterator[Completion]:
+        return self._run([(prompt, sampling)], speculation, options)
+
+    @property
+    def speculative_model(self) -> str | None:
+        return self._config.speculative_model

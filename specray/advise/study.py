@@ -1,0 +1,69 @@
+"""Tries a sample on a server or a model pair, and gathers the advice."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specray.advise.estimate import Advice, advise
+from specray.advise.prompts import Sample
+from specray.advise.trial import Subject, Trial, try_sample
+from specray.api.params import SamplingParams
+from specray.engine.costs import CostCurve, Costs
+from specray.errors import InvalidRequestError, SpecrayError, UnavailableError
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    speculative_model: str | None  # unknown for a server
+    vocabulary: str
+    plain_step_s: float
+    advice: list[Advice]
+    skipped: list[str]  # prompts that the model refused, and why
+
+
+def pick(samples: Sequence[Sample], per_task: int) -> Iterator[Sample]:
+    """Evenly spaced, since files are often sorted."""
+    by_task = defaultdict(list)
+    for sample in samples:
+        by_task[sample.task].append(sample)
+    for own in by_task.values():
+        count = min(per_task, len(own))
+        yield from (own[index * len(own) // count] for index in range(count))
+
+
+def study(
+    subject: Subject,
+    samples: Sequence[Sample],
+    sampling: SamplingParams,
+    advance: Callable[[], None],
+    speculative_model: str | None = None,
+    mismatch: str | None = None,
+) -> Findings:
+    proposers = _replica(subject)["proposers"]
+    if not proposers:
+        raise SpecrayError("the server runs no proposer, so there is nothing to try")
+    trials: dict[tuple[str, str], Trial] = defaultdict(Trial)
+    skipped = []
+    for sample in samples:
+        try:
+            try_sample(subject, sample, sampling, [(p, trials[sample.task, p]) for p in proposers])
+        except InvalidRequestError as error:
+            skipped.append(f"line {sample.line}: {error}")
+        advance()
+    if len(skipped) == len(samples):
+        raise SpecrayError(f"the model refused every prompt; {skipped[0]}")
+
+    curves = _replica(subject)["costs"]  # now corrected by the trials' own steps
+    costs = Costs(CostCurve(**curves["verify"]), curves["draft"] and CostCurve(**curves["draft"]))
+    advice = [advise(*key, trial, costs) for key, trial in trials.items() if trial.contexts]
+    vocabulary = mismatch or ("match" if "draft" in proposers else "no draft model")
+    model = subject.status()["model"]
+    return Findings(model, speculative_model, vocabulary, float(costs.verify(1)), advice, skipped)
+
+
+def _replica(subject: Subject) -> Any:
+    if replicas := subject.status()["replicas"]:
+        return replicas[0]
+    raise UnavailableError("the server has no engine running")

@@ -1,0 +1,80 @@
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from specray.advise import report
+from specray.advise.prompts import read_prompts
+from specray.advise.study import pick, study
+from specray.api.params import SamplingParams
+from specray.client import Client
+from specray.errors import ConfigError, InvalidRequestError, VocabularyError
+from specray.validation import parse
+
+
+def advise(
+    prompts: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or plain text.")],
+    model: Annotated[
+        str | None, typer.Option(help="The target. Default: the default pair.")
+    ] = None,
+    speculative_model: Annotated[str | None, typer.Option(help="The draft model.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Ask this running server instead (gRPC).")
+    ] = None,
+    per_task: Annotated[int, typer.Option(min=1, help="Prompts to try of each task.")] = 8,
+    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens of each answer.")] = 64,
+    temperature: Annotated[float, typer.Option(help="As your traffic has it.")] = 0.0,
+    output: Annotated[Path, typer.Option(help="Writes OUTPUT.json and OUTPUT.png.")] = Path(
+        "advice"
+    ),
+) -> None:
+    """Estimate what speculation would gain on a sample of your prompts."""
+    if address and (model or speculative_model):
+        raise ConfigError("give either --address or a model pair, not both")
+    stem = output.with_suffix("") if output.suffix in (".json", ".png") else output
+    as_json, as_chart = Path(f"{stem}.json"), Path(f"{stem}.png")
+    if not as_json.parent.is_dir():
+        raise ConfigError(f"--output: there is no folder {as_json.parent}")
+    if as_json.resolve() == prompts.resolve():
+        raise ConfigError(f"--output would overwrite the prompts in {prompts}")
+    samples = list(pick(read_prompts(prompts), per_task))
+    given = {"temperature": temperature, "max_tokens": max_tokens, "seed": 0}
+    sampling = parse(SamplingParams, given, InvalidRequestError)
+
+    with ExitStack() as stack:
+        if address:
+            subject, mismatch = stack.enter_context(Client(address)), None
+        else:
+            subject, speculative_model, mismatch = _load(model, speculative_model)
+        progress = stack.enter_context(Progress(console=Console(stderr=True)))
+        bar = progress.add_task(f"Trying {len(samples)} prompts", total=len(samples))
+        findings = study(
+            subject, samples, sampling, lambda: progress.advance(bar), speculative_model, mismatch
+        )
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    typer.echo(f"Vocabularies: {findings.vocabulary}")
+    for line in findings.skipped:
+        typer.echo(f"Skipped {line}")
+    console.print(report.make_table(findings))
+    typer.echo(f"\nA config for `specray serve --config`:\n\n{report.format_config(findings)}")
+    try:
+        report.write_json(findings, as_json)
+        report.write_chart(findings, as_chart)
+    except OSError as error:
+        raise ConfigError(f"cannot write the report: {error}") from None
+    typer.echo(f"Wrote {as_json} and {as_chart}")
+
+
+def _load(model: str | None, draft: str | None) -> tuple[Any, str | None, str | None]:
+    """The pair, its draft model, and why that cannot draft, in which case lookup is tried."""
+    from specray.advise.local import LocalPair
+
+    try:
+        pair = LocalPair(model, **({"speculative_model": draft} if draft else {}))
+    except VocabularyError as error:
+        return LocalPair(model, speculative_model=None), None, f"differ: {error}"
+    return pair, pair.speculative_model, None
