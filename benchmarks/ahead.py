@@ -50,8 +50,16 @@ def main() -> None:
                 print(
                     f"{task:16}ahead {rates[0]:5.2f}, in turn {rates[1]:5.2f} tokens/s", flush=True
                 )
-        (replica,) = ahead.status()["replicas"]
-    hits, misses = replica["draft_ahead_hits"], replica["draft_ahead_misses"]
+        hits, misses = (ahead.metric(f"draft_ahead_{name}_total") for name in ("hits", "misses"))
+        for name, arm in [("Ahead", ahead), ("In turn", in_turn)]:
+            steps, target_s, waiting_s = (
+                arm.metric(f"{each}_total")
+                for each in ("target_passes", "verify_seconds", "draft_seconds")
+            )
+            print(
+                f"{name}: {steps:.0f} steps, {target_s:.1f} s in the target, "
+                f"{waiting_s:.1f} s waiting for drafts"
+            )
     print(f"Hits: {hits:.0f} of {hits + misses:.0f} steps, {hits / (hits + misses):.0%}")
     print(f"Speed-up: {geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from harness import PLAIN, Chat, read_spec_bench, serving
+from harness import PLAIN, Chat, Served, read_spec_bench, serving
 from safetensors.torch import load_file, save_file
 
 from specray import Client, SamplingParams, SpeculationParams
@@ -24,6 +24,7 @@ from specray.config import DEFAULT_DRAFT_MODEL
 from specray.models import hub
 from specray.models.families import read_spec
 
+VERIFIED = "spec_decode_num_draft_tokens_total"
 AUTO = SpeculationParams()
 FIXED = {f"draft {k}": SpeculationParams(num_tokens=k, proposers=["draft"]) for k in (2, 3, 4, 5)}
 FIXED["both 4"] = SpeculationParams(num_tokens=4)
@@ -53,7 +54,7 @@ def rate(
 
 
 def against_plain(
-    client: Client,
+    client: Served,
     name: str,
     chats: list[Chat],
     temperature: float = 0,
@@ -62,13 +63,15 @@ def against_plain(
     rate(client, chats, 1, 0, PLAIN)
     cells = []
     for size, (num_rounds, max_tokens) in LOADS.items():
-        ratios = []
+        ratios, before = [], client.metric(VERIFIED)
         for number in range(num_rounds):
             batch = [chats[(number + i) % len(chats)] for i in range(size)]
             arms = [PLAIN, arm][:: -1 if number % 2 else 1]
             rates = {each: rate(client, batch, max_tokens, temperature, each) for each in arms}
             ratios.append(rates[arm] / rates[PLAIN])
-        cells.append(f"{size}: {geometric_mean(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+        verified = f"{client.metric(VERIFIED) - before:.0f} verified"  # if 0, both arms were plain
+        cells.append(f"{size}: {geometric_mean(ratios):.2f} ({spread}, {verified})")
     print(f"{name:16}auto / plain at", ", ".join(cells), flush=True)
 
 

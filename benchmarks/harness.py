@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,8 +37,22 @@ def read_spec_bench(path: Path, per_task: int, skip: int = 0) -> dict[str, list[
     }
 
 
+class Served(Client):
+    def __init__(self, port: str, grpc_port: str) -> None:
+        super().__init__(f"127.0.0.1:{grpc_port}")
+        self._metrics_url = f"http://127.0.0.1:{port}/metrics"
+
+    def metric(self, name: str) -> float:
+        """Summed over its labels."""
+        with urllib.request.urlopen(self._metrics_url) as page:
+            lines = page.read().decode().splitlines()
+        return sum(
+            float(each.split()[-1]) for each in lines if each.startswith(f"specray:{name}{{")
+        )
+
+
 @contextlib.contextmanager
-def serving(flags: Sequence[str]) -> Iterator[Client]:
+def serving(flags: Sequence[str]) -> Iterator[Served]:
     with (
         socket.create_server(("127.0.0.1", 0)) as http,
         socket.create_server(("127.0.0.1", 0)) as grpc,
@@ -50,7 +65,7 @@ def serving(flags: Sequence[str]) -> Iterator[Client]:
         try:
             if not any(line.startswith("Ready") for line in server.stdout or ()):
                 sys.exit("the server did not start")
-            with Client(f"127.0.0.1:{grpc_port}") as client:
+            with Served(port, grpc_port) as client:
                 yield client
         finally:
             server.terminate()

@@ -12,6 +12,7 @@ from pathlib import Path
 from harness import read_spec_bench
 
 from specray import LLM, SamplingParams
+from specray.api.options import Options
 from specray.engine.messages import Admission, DraftOrder, DraftPlan, Sampling
 
 TRACES = Path(__file__).with_name("traces.json")
@@ -24,7 +25,7 @@ def main() -> None:
     drafter = llm._engine.speculator.drafters.proposer.links[0].executor
     for task, (chat,) in read_spec_bench(parser.parse_args().questions, 1, skip=2).items():
         (answer,) = llm.generate([chat], SamplingParams(temperature=0, max_tokens=128))
-        prompt = llm._frontend.tokenizer.encode_chat(chat)
+        prompt = llm._frontend.tokenize(chat, Options())
         admitted, new, trace = [Admission(-1, prompt, len(prompt), Sampling())], [], []
         for token in answer.token_ids:
             (draft,) = drafter.submit(DraftPlan([], admitted, [DraftOrder(-1, new, 1)])).result()

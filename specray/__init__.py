@@ -6,14 +6,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from specray.api.completion import Completion
     from specray.api.params import SamplingParams, SpeculationParams
-    from specray.client import Client
+    from specray.client import AsyncClient, Client
     from specray.errors import SpecrayError
     from specray.llm import LLM
 
-__all__ = ["LLM", "Client", "Completion", "SamplingParams", "SpecrayError", "SpeculationParams"]
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "Completion",
+    "SamplingParams",
+    "SpecrayError",
+    "SpeculationParams",
+]
 
 # Imported on first use: a client needs no torch, and a worker no gRPC.
 _MODULES = {
+    "AsyncClient": "specray.client",
     "Client": "specray.client",
     "Completion": "specray.api.completion",
     "LLM": "specray.llm",

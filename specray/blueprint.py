@@ -16,6 +16,7 @@ from specray.engine.scheduler import Scheduler
 from specray.engine.sizing import Room, count_blocks
 from specray.engine.speculator import Drafters, Speculator
 from specray.proposers.draft_model import DraftExecutor, DraftModelProposer
+from specray.proposers.forced import ForcedProposer
 from specray.proposers.lookup import LookupProposer
 from specray.proposers.prediction import PredictionProposer
 from specray.worker.settings import WorkerSettings
@@ -65,6 +66,7 @@ class Blueprint:
         free: dict[str, FreeProposer] = {
             "lookup": LookupProposer(self.lookup_store_tokens),
             "prediction": PredictionProposer(),
+            "grammar": ForcedProposer(),
         }
         drafters = draft_model and Drafters(
             draft_model,

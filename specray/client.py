@@ -1,31 +1,91 @@
-"""The Python client, over gRPC."""
+"""The Python clients, over gRPC.
 
-from collections.abc import Iterator
+A prompt is text, token ids, or a list of chat messages. `options` are those in docs/api.md, and
+failures are SpecrayErrors.
+"""
+
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 
+from specray.api.access import KEY_VARIABLE
 from specray.api.completion import Completion
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
-from specray.api.proto.convert import read_response, write_request
-from specray.api.proto.inference_pb2 import StatusRequest
+from specray.api.proto import inference_pb2 as pb
+from specray.api.proto.convert import read_response, write_prompt, write_settings
 from specray.api.proto.inference_pb2_grpc import InferenceStub
-from specray.errors import InvalidRequestError, SpecrayError, UnavailableError
+from specray.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    SpecrayError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnknownModelError,
+)
 
-_ERRORS = {error.grpc_code: error for error in (InvalidRequestError, UnavailableError)}
+_KINDS = (
+    InvalidRequestError,
+    OverloadedError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnknownModelError,
+)
+_ERRORS = {error.grpc_code: error for error in _KINDS}
 
 
-class Client:
-    """A prompt is text, token ids, or a list of chat messages. Failures are SpecrayErrors."""
+class _Connection:
+    _channels: Any  # the module that opens them
 
-    def __init__(self, address: str = "127.0.0.1:9000", *, model: str | None = None) -> None:
-        """`model` is needed only to select a profile."""
-        self._model = model
+    def __init__(
+        self,
+        address: str = "127.0.0.1:9000",
+        *,
+        api_key: str | None = None,
+        model: str | None = None,
+    ) -> None:
+        """`api_key` defaults to the environment's. `model` is needed only to select a profile."""
         self._address = address
-        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
-        self._stub = InferenceStub(self._channel)
+        self._model = model or ""
+        key = api_key or os.environ.get(KEY_VARIABLE)
+        self._metadata = (("authorization", f"Bearer {key.strip()}"),) if key else ()
+        self._channel = self._channels.insecure_channel(
+            address, [("grpc.max_receive_message_length", -1)]
+        )
+        self._stub: Any = InferenceStub(self._channel)
+
+    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        return method(request, timeout=timeout, metadata=self._metadata)
+
+    def _request(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None,
+        speculation: SpeculationParams | None,
+        options: dict[str, Any],
+    ) -> pb.GenerateRequest:
+        trace = options.pop("trace", False)
+        fields = write_prompt(prompt, options) | write_settings(sampling, speculation)
+        return pb.GenerateRequest(model=self._model, trace=trace, **fields)
+
+    def _tokenize_request(self, prompt: Prompt, options: Mapping[str, Any]) -> pb.TokenizeRequest:
+        return pb.TokenizeRequest(model=self._model, **write_prompt(prompt, options))
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            code = error.code().name
+            message = f"{self._address} gave {code}: {error.details()}"
+            raise _ERRORS.get(code, SpecrayError)(message) from error
+
+
+class Client(_Connection):
+    _channels = grpc
 
     def generate(
         self,
@@ -37,10 +97,9 @@ class Client:
         **options: Any,
     ) -> list[Completion]:
         """The prompt's `n` completions."""
-        request = write_request(prompt, sampling, speculation, model=self._model, **options)
+        request = self._request(prompt, sampling, speculation, options)
         with self._own_errors():
-            response = self._stub.Generate(request, timeout=timeout)
-        return [read_response(choice) for choice in [response, *response.more_choices]]
+            return _choices(self._call(self._stub.Generate, request, timeout))
 
     def stream(
         self,
@@ -52,18 +111,30 @@ class Client:
         **options: Any,
     ) -> Iterator[Completion]:
         """Pieces as they are generated. Leaving the loop early stops the server's work."""
-        request = write_request(prompt, sampling, speculation, model=self._model, **options)
-        call = self._stub.GenerateStream(request, timeout=timeout)
+        request = self._request(prompt, sampling, speculation, options)
+        call = self._call(self._stub.GenerateStream, request, timeout)
         try:
             with self._own_errors():
                 yield from map(read_response, call)
         finally:
             call.cancel()
 
+    def tokenize(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
+    ) -> list[int]:
+        request = self._tokenize_request(prompt, options)
+        with self._own_errors():
+            return list(self._call(self._stub.Tokenize, request, timeout).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids)
+        with self._own_errors():
+            return str(self._call(self._stub.Detokenize, request, timeout).text)
+
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """What HTTP's /status gives."""
         with self._own_errors():
-            return MessageToDict(self._stub.Status(StatusRequest(), timeout=timeout).status)
+            return MessageToDict(self._call(self._stub.Status, pb.StatusRequest(), timeout).status)
 
     def close(self) -> None:
         self._channel.close()
@@ -74,11 +145,69 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _own_errors(self) -> Iterator[None]:
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio. Create it within the event loop that will use it."""
+
+    _channels = grpc.aio
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        speculation: SpeculationParams | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        request = self._request(prompt, sampling, speculation, options)
+        with self._own_errors():
+            return _choices(await self._call(self._stub.Generate, request, timeout))
+
+    async def stream(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        speculation: SpeculationParams | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncIterator[Completion]:
+        request = self._request(prompt, sampling, speculation, options)
+        call = self._call(self._stub.GenerateStream, request, timeout)
         try:
-            yield
-        except grpc.RpcError as error:
-            code = error.code().name
-            message = f"{self._address} gave {code}: {error.details()}"
-            raise _ERRORS.get(code, SpecrayError)(message) from error
+            with self._own_errors():
+                async for response in call:
+                    yield read_response(response)
+        finally:
+            call.cancel()
+
+    async def tokenize(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
+    ) -> list[int]:
+        request = self._tokenize_request(prompt, options)
+        with self._own_errors():
+            return list((await self._call(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids)
+        with self._own_errors():
+            return str((await self._call(self._stub.Detokenize, request, timeout)).text)
+
+    async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        with self._own_errors():
+            response = await self._call(self._stub.Status, pb.StatusRequest(), timeout)
+        return MessageToDict(response.status)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def _choices(response: pb.GenerateResponse) -> list[Completion]:
+    return [read_response(choice) for choice in [response, *response.more_choices]]

@@ -1,11 +1,12 @@
 """The settings. Flags, the YAML file, a Serve config's `args` and `LLM(...)` all end up here."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from specray.errors import ConfigError
 from specray.validation import Strict
@@ -26,7 +27,7 @@ def _parse_draft_len(value: object) -> object:
 def _split_proposers(value: object) -> object:
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",")]
-    return () if value == ["none"] else value
+    return () if value in (["none"], ("none",)) else value
 
 
 DraftLen = Annotated[int | Literal["auto"], BeforeValidator(_parse_draft_len)]
@@ -123,6 +124,12 @@ class ServeConfig(EngineConfig):
     served_model_name: str | None = Field(
         None, min_length=1, description="What requests call the model. Default: MODEL."
     )
+    api_key: SecretStr | None = Field(
+        None, description="What clients must send as a bearer token. Default: $SPECRAY_API_KEY."
+    )
+    max_queued_requests: int = Field(
+        1024, ge=0, description="Answers that may wait for each replica, before 429."
+    )
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks that share the target.")
     num_draft_workers: int = Field(1, ge=1, description="Drafters for each replica.")
     num_replicas: int = Field(1, ge=1, description="Engines, each with its ranks and drafters.")
@@ -132,6 +139,14 @@ class ServeConfig(EngineConfig):
     cpus_per_worker: int | None = Field(
         None, ge=1, description="Cores reserved for each rank and drafter. Default: share them all."
     )
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _check_key(cls, key: object) -> object:
+        """Pydantic's own message would quote the key."""
+        if key is not None and not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key.strip())):
+            raise ValueError("must be a string of printable ASCII, without spaces")
+        return key
 
     @field_validator("profiles", mode="before")
     @classmethod
@@ -162,6 +177,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes()  # PyYAML finds the encoding by the byte order mark
         root, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold the key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if root is None or values is None:

@@ -1,11 +1,19 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
+_MAX_MESSAGE_LEN = 1000
+
 
 class SpecrayError(Exception):
     """The base of every error that specray raises on purpose."""
 
     http_status = 500
     grpc_code = "INTERNAL"
+    code = "internal_error"  # in OpenAI's error body
+
+    @property
+    def brief(self) -> str:
+        """For the wire. A message may quote input that is long, or not even Unicode."""
+        return " ".join(str(self)[:_MAX_MESSAGE_LEN].encode(errors="replace").decode().split())
 
 
 class ConfigError(SpecrayError, ValueError):
@@ -19,19 +27,26 @@ class VocabularyError(ConfigError):
 class InvalidRequestError(SpecrayError, ValueError):
     """A request that cannot be answered as it stands."""
 
-    http_status = 400
-    grpc_code = "INVALID_ARGUMENT"
+    http_status, grpc_code, code = 400, "INVALID_ARGUMENT", "invalid_request"
 
 
 class UnknownModelError(InvalidRequestError):
-    """A request for a model that this server does not serve."""
+    http_status, grpc_code, code = 404, "NOT_FOUND", "model_not_found"
 
-    http_status = 404
-    grpc_code = "NOT_FOUND"
+
+class TooLargeError(InvalidRequestError):
+    http_status, code = 413, "request_too_large"
+
+
+class UnauthenticatedError(SpecrayError):
+    http_status, grpc_code, code = 401, "UNAUTHENTICATED", "invalid_api_key"
+
+
+class OverloadedError(SpecrayError):
+    http_status, grpc_code, code = 429, "RESOURCE_EXHAUSTED", "queue_full"
 
 
 class UnavailableError(SpecrayError):
     """No engine could finish the request. Sending it again may work."""
 
-    http_status = 503
-    grpc_code = "UNAVAILABLE"
+    http_status, grpc_code, code = 503, "UNAVAILABLE", "unavailable"

@@ -7,7 +7,9 @@ import torch
 
 from specray.api.completion import Completion, join
 from specray.api.frontend import Frontend
-from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
+from specray.api.options import Options
+from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.api.query import Query
 from specray.config import EngineConfig
 from specray.engine.inline import Inline
 from specray.engine.sizing import count_draft_blocks
@@ -39,7 +41,8 @@ class LLM:
         rooms = [runner.measure() for runner in (target, draft) if runner]
         num_blocks = blueprint.count_blocks(rooms[:1], rooms[1:])
         target.allocate(num_blocks)
-        executor, drafter, draft_model = Inline(Target(target).execute), None, None
+        self._target = Target(target)
+        executor, drafter, draft_model = Inline(self._target.execute), None, None
         if draft:
             draft.allocate(count_draft_blocks(rooms[1], rooms, config.block_size, num_blocks))
             drafter = Inline(Drafter(draft).execute)
@@ -73,8 +76,10 @@ class LLM:
         speculation: SpeculationParams | None,
         options: Mapping[str, Any],
     ) -> Iterator[Completion]:
-        hints = parse(Hints, options, InvalidRequestError)
-        generation = self._frontend.start(prompts, speculation, hints)
+        query = Query(prompts, speculation, parse(Options, dict(options), InvalidRequestError))
+        generation = self._frontend.start(query)
+        for grammar in {job.sampling.grammar for job in generation.jobs} - {""}:
+            self._target.grammars.prepare(grammar)
         try:
             for job in generation.jobs:
                 self._engine.add(job)

@@ -67,7 +67,8 @@ def _read_model(name: str) -> tuple[ModelSpec, Tokenizer]:
     name = hub.absolute(name)
     folder = hub.fetch_metadata(name)
     spec, tokenizer = read_spec(name, folder), Tokenizer(folder)
-    return replace(spec, vocab_size=min(spec.vocab_size, tokenizer.size)), tokenizer
+    vocab_size = min(spec.vocab_size, tokenizer.size)
+    return replace(spec, vocab_size=vocab_size, eos_ids=tuple(tokenizer.eos_ids)), tokenizer
 
 
 def _resolve_draft(name: str, target: WorkerSettings, tokenizer: Tokenizer) -> WorkerSettings:

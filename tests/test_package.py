@@ -39,3 +39,8 @@ def test_the_stubs_match_the_proto(tmp_path):
     subprocess.run([*protoc, PROTO / "inference.proto"], cwd=ROOT, check=True)
     for name in ("inference_pb2.py", "inference_pb2_grpc.py"):
         assert (ROOT / PROTO / name).read_text() == (tmp_path / PROTO / name).read_text()
+
+
+@pytest.mark.skipif(not shutil.which("buf"), reason="needs buf")
+def test_the_proto_passes_buf_lint():
+    subprocess.run(["buf", "lint"], cwd=ROOT, check=True)

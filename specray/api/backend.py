@@ -1,25 +1,21 @@
 """What the HTTP routes and the gRPC methods need from whoever hosts them."""
 
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
 
+from specray.api.access import ApiKey
 from specray.api.completion import Completion
-from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
-
-
-class Query(NamedTuple):
-    """A request of either protocol."""
-
-    model: str | None
-    prompts: Sequence[Prompt]
-    sampling: SamplingParams
-    speculation: SpeculationParams | None
-    hints: Hints
-    streams: bool
+from specray.api.frontend import Frontend
+from specray.api.query import Query
 
 
 class Backend(Protocol):
     model_names: list[str]  # the model, then each of its profiles
+    frontend: Frontend
+    api_key: ApiKey
+
+    def find_profile(self, model: str | None) -> str:
+        """Raises if the model is not served."""
 
     def generate(self, query: Query) -> AsyncGenerator[list[Completion], None]:
         """Yields pieces until all choices have ended. Closing it early aborts them.
@@ -29,3 +25,6 @@ class Backend(Protocol):
 
     async def status(self) -> dict[str, Any]:
         """The body of /status. Its `ready` says whether a request can be served."""
+
+    async def metrics(self) -> bytes:
+        """In Prometheus' text format."""

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
     token_id: int
     token: bytes  # may be part of a character
-    logprob: float
+    logprob: float | None  # None for the first token of an echoed prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +34,33 @@ class SpeculationStats:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    text: str  # what one token added
+    source: str  # the proposer that drafted it, or "target"
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
-    """In a stream, text, ids and logprobs are what is new; the counts are totals so far."""
+    """In a stream, the texts and lists are what is new; the counts are totals so far."""
 
     index: int
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob]
-    finish_reason: str | None  # stop or length, once it has ended
+    finish_reason: str | None  # stop, length or tool_calls, once it has ended
     usage: Usage
     speculation: SpeculationStats
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)  # for each token, if traced
 
 
 def join(pieces: Iterable[Completion]) -> list[Completion]:
@@ -57,6 +74,9 @@ def join(pieces: Iterable[Completion]) -> list[Completion]:
             text="".join(part.text for part in parts),
             token_ids=[token_id for part in parts for token_id in part.token_ids],
             logprobs=[logprob for part in parts for logprob in part.logprobs],
+            reasoning="".join(part.reasoning for part in parts),
+            tool_calls=[call for part in parts for call in part.tool_calls],
+            origins=[origin for part in parts for origin in part.origins],
         )
         for _, parts in sorted(by_index.items())
     ]

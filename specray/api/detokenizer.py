@@ -22,12 +22,14 @@ class Detokenizer:
             if found := [start for start in starts if start >= 0]:
                 self.stopped = True
                 return text[: min(found)]
-        end = len(text) if final else self._start_of_partial_stop(text)
+        end = len(text) if final else start_of_partial(text, self._stops)
         self._held = text[end:]
         return text[:end]
 
-    def _start_of_partial_stop(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
+
+def start_of_partial(text: str, markers: Sequence[str]) -> int:
+    """Where the longest ending starts that more text could turn into one of the markers."""
+    for start in range(max(0, len(text) - max(map(len, markers), default=0)), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)

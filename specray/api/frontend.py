@@ -5,8 +5,13 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from specray.api.generation import Generation
-from specray.api.params import Hints, Prompt, SamplingParams, SpeculationParams
+from specray.api.chat_parser import ChatFormat
+from specray.api.generation import Generation, Reading
+from specray.api.grammar import write_grammar
+from specray.api.options import Options
+from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.api.query import Query
+from specray.api.template import ChatTemplate
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint
 from specray.config import Profile
@@ -26,48 +31,73 @@ class Frontend:
         tokenizer: Tokenizer,
         profiles: Mapping[str, Profile] | None = None,
     ) -> None:
-        self.profiles = profiles or {}
-        self.tokenizer = tokenizer
+        self.max_model_len = blueprint.target.max_model_len
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer)
+        self._profiles = profiles or {}
         self._vocab_size = blueprint.target.model.vocab_size
-        self._max_model_len = blueprint.target.max_model_len
         self._speculation = blueprint.speculation
         self._defaults = _read_defaults(tokenizer.generation_config)
+        tokenizer.max_chars = self.max_model_len * tokenizer.longest_token
 
-    def start(
-        self,
-        prompts: Sequence[tuple[Prompt, SamplingParams]],
-        speculation: SpeculationParams | None = None,
-        hints: Hints | None = None,
-        profile: str = "",
-    ) -> Generation:
-        settled = self._settle_speculation(speculation or SpeculationParams(), profile)
-        hints, prediction = hints or Hints(), tuple[int, ...]()
-        if hints.prediction and not (speculation and speculation.enabled is False):
-            token_ids = self.tokenizer.encode(hints.prediction, add_special_tokens=False)
-            prediction = tuple(i for i in token_ids[: self._max_model_len] if i < self._vocab_size)
-            settled = settled._replace(proposers=(*settled.proposers, "prediction"))
-        extras = settled, hints.cache_salt or "", prediction
+    def start(self, query: Query, profile: str = "") -> Generation:
+        options, grammar = query.options, write_grammar(query.options)
+        speculation = self._settle_speculation(query.speculation or SpeculationParams(), profile)
+        prediction: tuple[int, ...] = ()
+        if not (query.speculation and query.speculation.enabled is False):
+            prediction = self._encode_prediction(options.prediction or "")
+            own = ["prediction"] * bool(prediction) + ["grammar"] * bool(grammar)
+            speculation = speculation._replace(proposers=(*speculation.proposers, *own))
+        extras = speculation, options.cache_salt or "", prediction
+
         jobs = []
-        for prompt, params in prompts:
-            prompt_ids, sampling = self._encode(prompt), self._settle_sampling(params)
+        for prompt, params in query.prompts:
+            prompt_ids, chat_format = self._encode(prompt, options, free=not grammar)
+            if not prompt_ids:
+                raise InvalidRequestError("the prompt is empty")
+            sampling = self._settle_sampling(params, options.echo, grammar)
+            echo = None
+            if options.echo:
+                echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt_ids)
+            reading = Reading(params.stop, chat_format, echo, params.max_tokens == 0, query.trace)
+            max_tokens = self.max_model_len if params.max_tokens is None else params.max_tokens or 1
             for choice in range(params.n):
-                max_tokens = params.max_tokens or self._max_model_len
-                own = sampling._replace(choice=choice)
-                job = Job(uuid.uuid4().hex, prompt_ids, max_tokens, own, *extras)
-                jobs.append((job, params.stop))
-        return Generation(jobs, self.tokenizer)
+                own_sampling = sampling._replace(choice=choice)
+                jobs.append(
+                    (Job(uuid.uuid4().hex, prompt_ids, max_tokens, own_sampling, *extras), reading)
+                )
+        return Generation(jobs, self._tokenizer)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, options: Options, add_special_tokens: bool = True
+    ) -> list[int]:
         if isinstance(prompt, str):
-            token_ids = self.tokenizer.encode(prompt)
-        elif prompt and isinstance(prompt[0], Mapping):
-            token_ids = self.tokenizer.encode_chat(cast(Sequence[Mapping[str, Any]], prompt))
+            return self._tokenizer.encode(prompt, add_special_tokens)
+        return self._encode(prompt, options, free=False)[0]
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        self._check_ids("tokens", token_ids)
+        return self._tokenizer.decode(token_ids)
+
+    def _encode(self, prompt: Prompt, options: Options, free: bool) -> tuple[list[int], ChatFormat]:
+        chat_format = ChatFormat()
+        if prompt and isinstance(prompt[0], Mapping):
+            if options.echo:
+                raise InvalidRequestError("echo is not supported with messages")
+            messages = cast(Sequence[Mapping[str, Any]], prompt)
+            token_ids, chat_format = self._template.encode(messages, options, free)
+        elif options.tools or options.chat_template_kwargs:
+            raise InvalidRequestError("tools and chat_template_kwargs need messages, not a prompt")
+        elif isinstance(prompt, str):
+            token_ids = self._tokenizer.encode(prompt)
         else:
             token_ids = list(cast(Sequence[int], prompt))
-        if not token_ids:
-            raise InvalidRequestError("the prompt is empty")
         self._check_ids("prompt", token_ids)
-        return token_ids
+        return token_ids, chat_format
+
+    def _encode_prediction(self, text: str) -> tuple[int, ...]:
+        token_ids = self._tokenizer.encode(text[: self._tokenizer.max_chars], False) if text else []
+        return tuple(i for i in token_ids[: self.max_model_len] if i < self._vocab_size)
 
     def _check_ids(self, field: str, token_ids: Iterable[object]) -> None:
         for token_id in token_ids:
@@ -77,12 +107,19 @@ class Frontend:
                     f"{self._vocab_size - 1}"
                 )
 
-    def _settle_sampling(self, params: SamplingParams) -> Sampling:
+    def _settle_sampling(self, params: SamplingParams, echo: bool, grammar: str) -> Sampling:
+        if params.max_tokens == 0 and not echo:
+            raise InvalidRequestError("max_tokens must be at least 1, unless echo is set")
+        if grammar and (params.ignore_eos or params.min_tokens or not self._tokenizer.eos_ids):
+            raise InvalidRequestError(
+                "a structured output needs an end-of-sequence token, and must be free to end: "
+                "leave out ignore_eos and min_tokens"
+            )
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
         given = self._defaults | params.model_dump(include=set(_NEUTRAL), exclude_none=True)
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        eos_ids = [] if params.ignore_eos else self.tokenizer.eos_ids
+        eos_ids = [] if params.ignore_eos else self._tokenizer.eos_ids
         return Sampling(
             temperature=given["temperature"] if given["temperature"] >= _MIN_TEMPERATURE else 0.0,
             top_k=given["top_k"] if 0 < given["top_k"] < self._vocab_size else 0,
@@ -96,6 +133,8 @@ class Frontend:
             min_tokens=params.min_tokens,
             stop_token_ids=(*eos_ids, *params.stop_token_ids),
             logprobs=params.logprobs,
+            prompt_logprobs=echo and params.logprobs is not None,
+            grammar=grammar,
         )
 
     def _settle_speculation(self, params: SpeculationParams, name: str) -> Speculation:
@@ -103,7 +142,7 @@ class Frontend:
         if params.enabled is False:
             return Speculation(profile=name)
         served, num_tokens, _ = self._speculation
-        profile = self.profiles.get(name, Profile())
+        profile = self._profiles.get(name, Profile())
         proposers = next(p for p in (params.proposers, profile.proposers, served) if p is not None)
         if missing := set(proposers) - set(served):
             raise InvalidRequestError(

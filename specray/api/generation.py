@@ -1,10 +1,14 @@
 """Turns the engine's outputs for one request into text, and finds its stop strings."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+from specray.api.chat_parser import MARKERS, ChatFormat, ChatParser
 from specray.api.completion import (
     Candidate,
     Completion,
+    Origin,
     SpeculationStats,
     TokenLogprob,
     Usage,
@@ -14,18 +18,30 @@ from specray.api.detokenizer import Detokenizer
 from specray.api.tokenizer import Tokenizer
 from specray.engine.messages import Logprob
 from specray.engine.request import Job, Output
+from specray.errors import InvalidRequestError
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Reading(NamedTuple):
+    """How to read one job's tokens."""
+
+    stops: Sequence[str] = ()
+    chat_format: ChatFormat = ChatFormat()
+    echo: str | None = None  # the prompt, to put first
+    only_echo: bool = False  # the engine needs one token to generate, which is then dropped
+    trace: bool = False
 
 
 class Generation:
     """All of a request's choices. Each is one job to the engine, which knows no text."""
 
-    def __init__(self, jobs: Sequence[tuple[Job, Sequence[str]]], tokenizer: Tokenizer) -> None:
+    def __init__(self, jobs: Sequence[tuple[Job, Reading]], tokenizer: Tokenizer) -> None:
         self.jobs = [job for job, _ in jobs]
-        self.has_stop_strings = any(stops for _, stops in jobs)
+        self.has_stop_strings = any(reading.stops for _, reading in jobs)
         self._open = {
-            job.id: _Choice(index, job, stops, tokenizer) for index, (job, stops) in enumerate(jobs)
+            job.id: _Choice(index, job, reading, tokenizer)
+            for index, (job, reading) in enumerate(jobs)
         }
         self._stopped: list[str] = []
 
@@ -38,6 +54,8 @@ class Generation:
         pieces = []
         for output in outputs:
             if choice := self._open.get(output.id):
+                if output.error:
+                    raise InvalidRequestError(output.error)
                 pieces.append(choice.feed(output))
                 if pieces[-1].finish_reason:
                     del self._open[output.id]
@@ -52,49 +70,74 @@ class Generation:
 
 
 class _Choice:
-    def __init__(self, index: int, job: Job, stops: Sequence[str], tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, job: Job, reading: Reading, tokenizer: Tokenizer) -> None:
         self._index = index
         self._job = job
+        self._reading = reading
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(stops)
+        self._detokenizer = Detokenizer(reading.stops)
+        self._parser = ChatParser(reading.chat_format)
         self._num_tokens = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
 
     def feed(self, output: Output) -> Completion:
         """Token by token, so that the end falls where it would have without a draft."""
-        text, count = "", 0
-        while count < len(output.token_ids) and not self._detokenizer.stopped:
-            count += 1
-            final = bool(output.finish_reason) and count == len(output.token_ids)
-            text += self._read(output.token_ids[count - 1], final)
+        tokens, texts = [] if self._reading.only_echo else output.token_ids, list[str]()
+        while len(texts) < len(tokens) and not self._detokenizer.stopped:
+            final = bool(output.finish_reason) and len(texts) + 1 == len(tokens)
+            texts.append(self._read(tokens[len(texts)], final))
+        tokens, num_accepted = tokens[: len(texts)], min(output.num_accepted, len(texts))
+        self._count(output, num_accepted)
+
+        reason: str | None = "stop" if self._detokenizer.stopped else output.finish_reason
+        parsed = self._parser.feed("".join(texts), final=bool(reason))
+        if reason == "stop" and self._parser.num_calls:
+            reason = "tool_calls"
+        sources = [output.proposer] * num_accepted + ["target"]
+        predicted = self._num_predicted, self._num_mispredicted
+        piece = Completion(
+            self._index,
+            parsed.content,
+            tokens,
+            list(map(self._describe, tokens, output.logprobs)),
+            "length" if self._reading.only_echo else reason,
+            Usage(len(self._job.prompt_ids), self._num_tokens, output.num_cached, *predicted),
+            self._stats,
+            parsed.reasoning,
+            parsed.calls,
+            list(map(Origin, texts, sources)) if self._reading.trace else [],
+        )
+        return self._after_prompt(piece, output) if self._stats.target_steps == 1 else piece
+
+    def _read(self, token_id: int, final: bool) -> str:
+        sampling, token = self._job.sampling, self._tokenizer.token_bytes(token_id)
+        is_marker = self._reading.chat_format != ChatFormat() and token.decode("latin-1") in MARKERS
+        if token_id in sampling.stop_token_ids or (
+            token_id in self._tokenizer.special_ids and not is_marker
+        ):
+            token = b""
+        self._num_tokens += 1
+        return self._detokenizer.feed(token, self._num_tokens > sampling.min_tokens, final)
+
+    def _count(self, output: Output, num_accepted: int) -> None:
         self._stats = SpeculationStats(
             self._stats.target_steps + 1,
             self._stats.drafted_tokens + output.num_drafted,
-            self._stats.accepted_tokens + min(output.num_accepted, count),
+            self._stats.accepted_tokens + num_accepted,
         )
         if output.proposer == "prediction":
-            self._num_predicted += min(output.num_accepted, count)
-            self._num_mispredicted += output.num_drafted - min(output.num_accepted, count)
-        token_ids, predicted = (
-            output.token_ids[:count],
-            (self._num_predicted, self._num_mispredicted),
-        )
-        return Completion(
-            self._index,
-            text,
-            token_ids,
-            list(map(self._describe, token_ids, output.logprobs)),
-            "stop" if self._detokenizer.stopped else output.finish_reason,
-            Usage(len(self._job.prompt_ids), self._num_tokens, output.num_cached, *predicted),
-            self._stats,
-        )
+            self._num_predicted += num_accepted
+            self._num_mispredicted += output.num_drafted - num_accepted
 
-    def _read(self, token_id: int, final: bool) -> str:
-        sampling = self._job.sampling
-        silent = token_id in self._tokenizer.special_ids or token_id in sampling.stop_token_ids
-        token = b"" if silent else self._tokenizer.token_bytes(token_id)
-        self._num_tokens += 1
-        return self._detokenizer.feed(token, self._num_tokens > sampling.min_tokens, final)
+    def _after_prompt(self, piece: Completion, output: Output) -> Completion:
+        if self._reading.echo is None:
+            return piece
+        logprobs = piece.logprobs
+        if self._job.sampling.prompt_logprobs:
+            first, *rest = self._job.prompt_ids
+            opening = TokenLogprob(first, self._tokenizer.token_bytes(first), None, [])
+            logprobs = [opening, *map(self._describe, rest, output.prompt_logprobs), *logprobs]
+        return replace(piece, text=self._reading.echo + piece.text, logprobs=logprobs)
 
     def _describe(self, token_id: int, logprob: Logprob) -> TokenLogprob:
         spell = self._tokenizer.token_bytes

@@ -1,7 +1,7 @@
 """What a request can ask for, over any protocol."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,12 +11,6 @@ from specray.validation import Strict
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
-
-
-class ChatMessage(Strict):
-    role: Literal["system", "user", "assistant"]
-    content: str
-    name: str | None = None
 
 
 class SamplingParams(Strict):
@@ -33,7 +27,7 @@ class SamplingParams(Strict):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     min_tokens: int = Field(0, ge=0, lt=2**31)
-    max_tokens: int | None = Field(None, ge=1, lt=2**31)  # None runs to the context's end
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)  # None runs to the context's end
     stop: list[StopString] = Field([], max_length=64)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
@@ -59,10 +53,3 @@ class SpeculationParams(Strict):
     enabled: bool | None = None
     num_tokens: DraftLen | None = None
     proposers: Proposers | None = None
-
-
-class Hints(Strict):
-    """What else bears on a request's speed, and never on its text."""
-
-    prediction: str | None = None
-    cache_salt: str | None = Field(None, max_length=256)

@@ -1,7 +1,8 @@
-"""A model's tokenizer, chat template and generation defaults."""
+"""A model's tokenizer and generation defaults."""
 
+import copy
 import re
-from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,17 @@ class Tokenizer:
         ):
             raise ConfigError(f"{folder} has no tokenizer.json")
         try:
-            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers and tokenizers raise many kinds
             raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
-        self._tokens = {token_id: token for token, token_id in self._hf.get_vocab().items()}
+        self._tokens = {token_id: token for token, token_id in self.hf.get_vocab().items()}
         self.size: int = max(self._tokens) + 1
-        added = self._hf.added_tokens_decoder
+        added = self.hf.added_tokens_decoder
         self._added_ids = set(added)
-        self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        self.special_tokens = {each.content: i for i, each in added.items() if each.special}
+        self.special_ids = set(self.special_tokens.values())
+        self.max_chars: int | None = None  # of a text that is worth tokenizing
+        self.longest_token = max(map(len, self._tokens.values()))
         self._bytes: dict[int, bytes] = {}
 
         path = folder / "generation_config.json"
@@ -38,28 +42,38 @@ class Tokenizer:
         eos = self.generation_config.get("eos_token_id")
         if eos is None:
             eos = read_json(folder / "config.json").get("eos_token_id")
-        eos_ids = {*(eos if isinstance(eos, list) else [eos]), self._hf.eos_token_id}
+        eos_ids = {*(eos if isinstance(eos, list) else [eos]), self.hf.eos_token_id}
         self.eos_ids = sorted(token_id for token_id in eos_ids if isinstance(token_id, int))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self.check_text(text)
+        return list(self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Special tokens' names are spelt out like any other text."""
+        return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self.hf.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    def check_text(self, text: str) -> None:
+        if self.max_chars and len(text) > self.max_chars:
+            raise InvalidRequestError(
+                f"the prompt has {len(text)} characters, more than the context could ever hold"
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(
                 f"the prompt is not valid Unicode: character {error.start} is a lone surrogate"
             ) from None
-        return list(self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if not self._hf.chat_template:
-            raise InvalidRequestError("this model has no chat template; send a prompt instead")
-        try:
-            text = self._hf.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
-        return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
+    @cached_property
+    def _plain(self) -> Any:
+        """A copy, since the switch is shared by all threads."""
+        plain = copy.deepcopy(self.hf.backend_tokenizer)
+        plain.encode_special_tokens = True
+        return plain
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text that has already begun. It may be part of a character."""
@@ -86,7 +100,7 @@ class Tokenizer:
         if token is None:
             return b""
         # Decoders treat a text's first token differently, so put one before it.
-        text: str = self._hf.convert_tokens_to_string(["a", token])[1:]
+        text: str = self.hf.convert_tokens_to_string(["a", token])[1:]
         if "\ufffd" in text:
             if match := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(match[1])

@@ -5,12 +5,15 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
 from specray.api.completion import Completion, join
 from specray.api.params import SamplingParams, SpeculationParams
 from specray.client import Client
 from specray.errors import InvalidRequestError
 from specray.validation import parse
+
+_STYLES = {"target": "default", "draft": "green", "lookup": "cyan"}
 
 
 def chat(
@@ -20,6 +23,11 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the answers repeatable.")] = None,
     speculation: Annotated[bool, typer.Option(help="Turn it off to compare.")] = True,
+    show_drafts: Annotated[
+        bool, typer.Option("--show-drafts", help="Colour each token by where it came from.")
+    ] = False,
+    model: Annotated[str | None, typer.Option(help="MODEL:PROFILE, to use a profile.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Default: $SPECRAY_API_KEY.")] = None,
 ) -> None:
     """Talk to a running server. Ctrl-C cuts an answer short; Ctrl-D leaves."""
     given = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
@@ -28,13 +36,21 @@ def chat(
     messages = [{"role": "system", "content": system}] if system else []
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing)
-    with Client(address) as client, contextlib.suppress(EOFError, KeyboardInterrupt):
+    if show_drafts:
+        console.print(Text(" ").join(Text(name, style) for name, style in _STYLES.items()))
+    with (
+        Client(address, api_key=api_key, model=model) as client,
+        contextlib.suppress(EOFError, KeyboardInterrupt),
+    ):
         while True:
             question = {"role": "user", "content": input("> ")}
             if not question["content"].strip():
                 continue
             pieces = client.stream(
-                [*messages, question], sampling, SpeculationParams(enabled=speculation)
+                [*messages, question],
+                sampling,
+                SpeculationParams(enabled=speculation),
+                trace=show_drafts,
             )
             try:
                 messages += [question, {"role": "assistant", "content": _show(console, pieces)}]
@@ -49,7 +65,8 @@ def _show(console: Console, stream: Iterable[Completion]) -> str:
         for piece in stream:
             pieces.append(piece)
             times.append(time.perf_counter())
-            console.print(piece.text, end="")
+            parts = [(each.text, _STYLES.get(each.source, "")) for each in piece.origins]
+            console.print(Text.assemble(*parts or [(piece.reasoning, "dim"), piece.text]), end="")
     if not pieces:
         return ""
     (answer,) = join(pieces)

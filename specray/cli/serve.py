@@ -1,3 +1,4 @@
+import os
 import signal
 import threading
 from pathlib import Path
@@ -5,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from specray.api.access import KEY_VARIABLE
 from specray.cli.flags import with_flags
 from specray.config import CommandConfig, read_config_file
 from specray.errors import ConfigError
@@ -25,9 +27,12 @@ def serve(
     **flags: str | None,
 ) -> None:
     """Serve a model over gRPC and the OpenAI API."""
+    from_environment = {"api_key": os.environ.get(KEY_VARIABLE) or None}
     given = {name: value for name, value in {"model": model, **flags}.items() if value is not None}
     settings = parse(
-        CommandConfig, (read_config_file(config) if config else {}) | given, ConfigError
+        CommandConfig,
+        from_environment | (read_config_file(config) if config else {}) | given,
+        ConfigError,
     )
 
     from specray.serve.local import prepare_environment

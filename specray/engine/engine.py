@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from specray.engine.messages import Executor, Plan, Verdict
@@ -19,6 +20,24 @@ class _InFlight(NamedTuple):
     verdicts: Future[list[Verdict]]
 
 
+@dataclass
+class Totals:
+    num_passes: int = 0
+    verify_s: float = 0.0
+    draft_s: float = 0.0
+    # Of recent decoding steps: what their tokens would have taken plainly, and what they took.
+    _plain_s: float = 0.0
+    _taken_s: float = 0.0
+
+    @property
+    def speed_up(self) -> float:
+        return self._plain_s / self._taken_s if self._taken_s else 1.0
+
+    def note_decoding(self, plain_s: float, taken_s: float) -> None:
+        self._plain_s = 0.99 * self._plain_s + plain_s
+        self._taken_s = 0.99 * self._taken_s + taken_s
+
+
 class Engine:
     """Belongs to one thread; only `check` may be called from others."""
 
@@ -33,6 +52,7 @@ class Engine:
         self.scheduler = scheduler
         self.max_model_len = max_model_len
         self.speculator = speculator
+        self.totals = Totals()
         self._target = target
         self._plans_ahead = plans_ahead
         self._requests: dict[str, Request] = {}
@@ -73,11 +93,23 @@ class Engine:
         outputs = self.scheduler.commit(plan, verdicts)
         ended = [self._requests.pop(output.id) for output in outputs if output.finish_reason]
         self.speculator.learn(ended, seconds)
-        # A prompt's tokens need no logits, and a drafter may be reading beside the target.
-        if plan.chunks and all(chunk.num_tokens == 1 for chunk in plan.chunks):
-            num_tokens = sum(1 + len(c.draft.token_ids if c.draft else ()) for c in plan.chunks)
-            self.speculator.planner.costs.verify.observe([num_tokens], load.context, seconds)
+        if plan.chunks:
+            self._account(plan, load, seconds, sum(len(output.token_ids) for output in outputs))
         return outputs
+
+    def _account(self, plan: Plan, load: Load, seconds: float, num_committed: int) -> None:
+        totals, drafting_s = self.totals, self.speculator.drafting_s
+        totals.num_passes += 1
+        totals.verify_s += seconds
+        totals.draft_s += drafting_s
+        self.speculator.drafting_s = 0.0
+        # A prompt's tokens need no logits, and a drafter may be reading beside the target.
+        if all(chunk.num_tokens == 1 for chunk in plan.chunks):
+            verify, size = self.speculator.planner.costs.verify, len(plan.chunks)
+            num_drafted = sum(len(chunk.draft.token_ids) for chunk in plan.chunks if chunk.draft)
+            verify.observe([size + num_drafted], load.context, seconds)
+            plain_s = float(verify(size, load.context)) if num_drafted else seconds
+            totals.note_decoding(plain_s * num_committed / size, seconds + drafting_s)
 
     def _submit(self) -> None:
         scheduler, speculator = self.scheduler, self.speculator

@@ -32,6 +32,8 @@ class Sampling(NamedTuple):
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # with the end-of-sequence ids, unless those are ignored
     logprobs: int | None = None  # how many alternatives to report
+    prompt_logprobs: bool = False  # report them for the prompt's tokens too
+    grammar: str = ""  # for llguidance
 
 
 class Admission(NamedTuple):
@@ -93,6 +95,9 @@ class Verdict(NamedTuple):
     lease: int
     token_ids: list[int]  # the accepted start of the draft, then one token of the target's own
     logprobs: list[Logprob]
+    prompt_logprobs: Sequence[Logprob] = ()  # with the first verdict, from the second token on
+    forced: Sequence[int] = ()  # the tokens that its grammar demands next
+    error: str = ""  # the request cannot go on
 
 
 class DraftOrder(NamedTuple):

@@ -15,6 +15,8 @@ from specray.engine.costs import Costs
 MAX_DEPTH = 8  # the draft model's passes in a step, unless a request fixes its own number
 MAX_BRANCHES = 12  # outcomes that a drafter prepares for, per request
 _CAUTION = 0.98  # drafts have to win by a margin, since their gain is only an estimate
+_PAYBACK = 2  # a saving lies in the future, when the load may be higher or the answer over
+_AHEAD_SHARE = 0.9  # of a verification's time; drafting ahead for longer would hold up the target
 
 Floats = NDArray[np.float64]
 
@@ -70,7 +72,7 @@ class Planner:
         # Reading what it has missed must pay for itself before the request ends.
         saving = (1 / rate_without - 1 / rate) * np.array([each.remaining for each in prospects])
         reading = self.reading_seconds(np.array([each.lag for each in prospects]))
-        eligible = fixed | (reading * exposed <= saving)
+        eligible = fixed | (_PAYBACK * reading * exposed <= saving)
         if lengths[~eligible].any():
             lengths, rate, _ = self._best_depth(model, free, fixed, eligible, load, exposed)
         floors = self._floors(np.count_nonzero(lengths), rate, load, exposed)
@@ -90,9 +92,8 @@ class Planner:
         context = load.context / load.num_tokens * rows
         seconds = self.costs.draft(len(lengths) + num_verified, load.context)
         seconds = seconds + max(lengths) * self.costs.draft(rows, context)
-        return int(
-            (seconds <= self.costs.verify(load.num_tokens + num_verified, load.context)).sum()
-        )
+        verify_s = self.costs.verify(load.num_tokens + num_verified, load.context)
+        return int((seconds <= _AHEAD_SHARE * verify_s).sum())
 
     def token_budget(self, most: int, context: int, spent_s: float) -> int:
         """The most tokens that a step can have within `max_step_s`."""

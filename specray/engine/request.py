@@ -1,11 +1,12 @@
 """A request: as it arrives, as the engine tracks it, and what comes out."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from specray.engine.block_pool import BlockTable
 from specray.engine.messages import Admission, Logprob, Sampling
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 class Speculation(NamedTuple):
@@ -35,6 +36,8 @@ class Output(NamedTuple):
     num_accepted: int
     num_cached: int  # prompt tokens that came from the prefix cache
     proposer: str = ""  # of the draft, if there was one
+    prompt_logprobs: Sequence[Logprob] = ()
+    error: str = ""
 
 
 class Request:
@@ -45,6 +48,7 @@ class Request:
         self.lease = -1
         self.table = BlockTable(job.cache_salt)
         self.num_cached = 0
+        self.forced: Sequence[int] = ()  # as of the last verdict
         # Both count plans in flight: tokens that get their KV there, and tokens sampled there.
         self.num_scheduled = 0
         self.num_awaited = 0

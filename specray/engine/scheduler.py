@@ -84,6 +84,7 @@ class Scheduler:
 
     def _commit_verdict(self, request: Request, chunk: Chunk, verdict: Verdict) -> Output:
         token_ids, finish_reason = request.commit(verdict.token_ids)
+        finish_reason, request.forced = "error" if verdict.error else finish_reason, verdict.forced
         num_accepted = min(len(verdict.token_ids) - 1, len(token_ids))
         request.num_awaited -= 1
         request.num_scheduled += num_accepted  # a rollback is only this count not advancing
@@ -102,6 +103,8 @@ class Scheduler:
             num_accepted,
             request.num_cached,
             chunk.draft.proposer if chunk.draft else "",
+            verdict.prompt_logprobs,
+            verdict.error,
         )
 
     def _decodes(self, request: Request) -> bool:
@@ -134,7 +137,8 @@ class Scheduler:
         if not self.waiting or len(self.running) == self._max_num_seqs:
             return None
         request = next(iter(self.waiting.values()))
-        num_cached = self.pool.reuse(request.table, request.token_ids)
+        needs_logits = request.job.sampling.prompt_logprobs and not request.num_generated
+        num_cached = 0 if needs_logits else self.pool.reuse(request.table, request.token_ids)
         if not self.pool.grow(request.table, len(request.token_ids)):
             self.pool.release(request.table)
             return None

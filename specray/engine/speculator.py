@@ -1,6 +1,7 @@
 """Gathers each step's drafts from the proposers, as far as the planner says that they pay."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -57,6 +58,7 @@ class Speculator:
         self.drafters = drafters
         self.clock = clock
         self.drafting_s = 0.0  # in the latest step
+        self.num_proposed: Counter[tuple[str, str]] = Counter()  # by profile and proposer
         self._free = free
         self._record = TrackRecord()
         self._offers: list[_Offer] = []
@@ -137,6 +139,8 @@ class Speculator:
         if draft:
             draft = draft.first(offer.limit)
             offer.drafts.append(draft)
+            profile = offer.request.job.speculation.profile
+            self.num_proposed[profile, draft.proposer] += len(draft.token_ids)
             chances = self._record.chances(offer.request, draft)
             if preferred or _worth(chances) > _worth(offer.chances):
                 offer.best, offer.chances = draft, chances

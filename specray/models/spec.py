@@ -24,6 +24,7 @@ class ModelSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    eos_ids: tuple[int, ...] = ()
 
     @property
     def num_parameters(self) -> int:

@@ -15,6 +15,7 @@ import ray
 
 from specray.engine.messages import DraftPlan, Plan
 from specray.engine.sizing import Room
+from specray.errors import SpecrayError
 from specray.serve.channel import Endpoint, Listener
 from specray.worker.settings import WorkerSettings
 
@@ -51,10 +52,11 @@ class _Worker:
         return Process.current()
 
     def measure(self) -> Room:
+        self._select_gpu()
         return self._runner.measure()
 
     def _select_gpu(self) -> None:
-        """All of the node's GPUs stay visible, or NCCL could not reach its peers directly."""
+        """For the calling thread. All of the node's GPUs stay visible, for NCCL's peer access."""
         if self._settings.device == "cuda":
             import torch
 
@@ -74,7 +76,7 @@ class _Worker:
 
         def serve() -> None:
             try:
-                self._select_gpu()  # the current device is a setting of each thread
+                self._select_gpu()
                 listener.serve(execute, plan_type, replies)
             except BaseException:
                 logger.exception("A step failed, so this worker stops.")
@@ -97,6 +99,7 @@ class TargetWorker(_Worker):
     def load(self, rank: int, size: int, store: Store | None, threads: Threads) -> None:
         from specray.models.parallel import Group, join_store
 
+        self._select_gpu()
         group = Group()
         if store:
             backend = "nccl" if self._settings.device == "cuda" else "gloo"
@@ -106,8 +109,18 @@ class TargetWorker(_Worker):
     def listen(self, num_blocks: int) -> Endpoint:
         from specray.worker.target import Target
 
+        self._select_gpu()
         self._runner.allocate(num_blocks)
-        return self._listen(Target(self._runner).execute, Plan, self._runner.model.group.rank == 0)
+        self._target = Target(self._runner)
+        return self._listen(self._target.execute, Plan, self._runner.model.group.rank == 0)
+
+    def prepare(self, grammar: str) -> str | None:
+        """Compile a grammar beside the steps, and say what is wrong with it, if anything."""
+        try:
+            self._target.grammars.prepare(grammar)
+        except SpecrayError as error:
+            return error.brief
+        return None
 
 
 class DraftWorker(_Worker):

@@ -6,16 +6,15 @@ from typing import Any
 import ray
 from ray import serve
 
+from specray.api.access import ApiKey
 from specray.blueprint import Blueprint
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
-from specray.serve.gateway import Gateway
+from specray.serve.gateway import Gateway, GatewaySettings
 from specray.serve.placement import SLIVER, Placement
 from specray.serve.router import Router
 from specray.validation import parse
-
-GRPC_SERVICERS = ["specray.api.proto.inference_pb2_grpc.add_InferenceServicer_to_server"]
 
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 100_000,  # the engine does the queueing; Serve's own limit is 5
@@ -53,8 +52,14 @@ def bind(config: ServeConfig, blueprint: Blueprint, placement: Placement) -> ser
     gateway: Any = serve.deployment(
         serve.ingress()(Gateway), ray_actor_options={"num_cpus": 0}, **_COMMON
     )
-    name = config.served_model_name or config.model
+    settings = GatewaySettings(
+        config.served_model_name or config.model,
+        config.profiles,
+        ApiKey(config.api_key and config.api_key.get_secret_value()),
+        config.num_replicas,
+        config.max_queued_requests,
+    )
     application: serve.Application = gateway.bind(
-        blueprint, name, config.profiles, router.bind(blueprint, placement)
+        blueprint, settings, router.bind(blueprint, placement)
     )
     return application

@@ -19,6 +19,7 @@ from specray.serve.placement import Placement
 logger = logging.getLogger(__name__)
 
 _DRAFT_SEND_TIMEOUT_S = 5  # a frozen drafter's full socket must not block the engine
+_COMPILERS = {"max_concurrency": 8}  # so that a slow grammar does not hold up the next
 _BACKOFF_S = (0.5, 30.0)  # before a drafter's restart: the first wait, and the longest
 
 
@@ -37,7 +38,10 @@ class Crew:
         self._blueprint = blueprint
         self._placement = placement
         self.ranks = [
-            Member("target", _spawn(TargetWorker, placement.rank_options(rank), blueprint.target))
+            Member(
+                "target",
+                _spawn(TargetWorker, placement.rank_options(rank) | _COMPILERS, blueprint.target),
+            )
             for rank in range(placement.num_ranks)
         ]
         self.drafters = [

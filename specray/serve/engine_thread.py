@@ -3,20 +3,19 @@
 import asyncio
 import queue
 import threading
-from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 from specray.engine.engine import Engine
 from specray.engine.request import Job, Output
+from specray.serve.metrics import Meter
 
 # Streams together send about this many messages a second; beyond it, they send larger ones.
 _MESSAGES_PER_SECOND = 1000
 
 
 class _Mailbox:
-    def __init__(self, streams: bool, totals: Counter[str]) -> None:
-        self.totals = totals  # its profile's
+    def __init__(self, streams: bool) -> None:
         self.streams = streams
         self.outputs: list[Output] = []
         self.ready = asyncio.Event()
@@ -31,18 +30,16 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._mailboxes: dict[str, _Mailbox] = {}  # by job id
-        self.totals: dict[str, Counter[str]] = defaultdict(Counter)  # by profile
+        self.meter = Meter()
         threading.Thread(target=self._run, daemon=True, name="engine").start()
 
     async def generate(self, jobs: list[Job], streams: bool) -> AsyncGenerator[list[Output], None]:
         """Without `streams`, it yields only when a job ends."""
         for job in jobs:
             self._engine.check(job)
-        mailbox, unfinished = (
-            _Mailbox(streams, self.totals[jobs[0].speculation.profile]),
-            {job.id for job in jobs},
-        )
+        mailbox, unfinished = _Mailbox(streams), {job.id for job in jobs}
         for job in jobs:
+            self.meter.begin(job)
             self._mailboxes[job.id] = mailbox
             self._commands.put(partial(self._engine.add, job))
         try:
@@ -60,6 +57,7 @@ class EngineThread:
     def abort(self, job_ids: list[str]) -> None:
         for job_id in job_ids:
             if self._mailboxes.pop(job_id, None):
+                self.meter.end(job_id, "abort")
                 self._commands.put(partial(self._engine.abort, job_id))
 
     def _run(self) -> None:
@@ -76,10 +74,9 @@ class EngineThread:
         for output in outputs:
             if mailbox := self._mailboxes.get(output.id):
                 mailbox.outputs.append(output)
-                mailbox.totals["target_steps"] += 1
-                mailbox.totals["drafted_tokens"] += output.num_drafted
-                mailbox.totals["accepted_tokens"] += output.num_accepted
+                self.meter.note(output)
                 if output.finish_reason:
                     del self._mailboxes[output.id]
+                    self.meter.end(output.id, output.finish_reason)
                 if output.finish_reason or mailbox.streams:
                     mailbox.ready.set()

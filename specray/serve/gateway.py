@@ -1,114 +1,108 @@
 """The Gateway deployment: both protocols on one side, token ids on the other."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
-from typing import Any
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any, NamedTuple
 
-import grpc
 from fastapi import FastAPI
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from ray.serve.grpc_util import RayServegRPCContext
 from ray.serve.handle import DeploymentHandle
 
-from specray.api.backend import Query
-from specray.api.completion import Completion, join
+from specray.api.access import KEY_VARIABLE, ApiKey, Capacity
+from specray.api.completion import Completion
 from specray.api.frontend import Frontend
 from specray.api.generation import Generation
+from specray.api.limits import MAX_CHOICES
 from specray.api.openai.routes import build_routes
-from specray.api.proto.convert import read_request, write_response
-from specray.api.proto.inference_pb2 import (
-    GenerateRequest,
-    GenerateResponse,
-    StatusRequest,
-    StatusResponse,
-)
+from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint
 from specray.config import Profile
-from specray.errors import SpecrayError, UnavailableError, UnknownModelError
+from specray.errors import InvalidRequestError, SpecrayError, UnavailableError, UnknownModelError
 from specray.models import hub
+from specray.serve.grpc_methods import GrpcMethods
+from specray.serve.metrics import Page
 
 _LIVENESS_PERIOD_S = 2.0
-_STATUS_TIMEOUT_S = 5.0
+_BROADCAST_TIMEOUT_S = 5.0
 
 
-class Gateway:
+class GatewaySettings(NamedTuple):
+    model_name: str
+    profiles: dict[str, Profile]
+    api_key: ApiKey
+    num_replicas: int
+    max_queued_requests: int
+
+
+class Gateway(GrpcMethods):
     def __init__(
-        self,
-        blueprint: Blueprint,
-        model_name: str,
-        profiles: dict[str, Profile],
-        router: DeploymentHandle[Any],
+        self, blueprint: Blueprint, settings: GatewaySettings, router: DeploymentHandle[Any]
     ) -> None:
-        self._profiles = {model_name: ""} | {f"{model_name}:{name}": name for name in profiles}
+        name, spec = settings.model_name, blueprint.target.model
+        self._profiles = {name: ""} | {
+            f"{name}:{profile}": profile for profile in settings.profiles
+        }
         self.model_names = list(self._profiles)
-        self._router: Any = router
-        spec = blueprint.target.model
+        self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
         tokenizer = Tokenizer(hub.fetch_metadata(spec.name, spec.revision))
-        self._frontend = Frontend(blueprint, tokenizer, profiles)
+        self.frontend = Frontend(blueprint, tokenizer, settings.profiles)
+        self._router: Any = router
+        per_replica = blueprint.target.max_num_seqs + settings.max_queued_requests
+        self._capacity = Capacity(settings.num_replicas * per_replica)
+        self._page = Page(name, settings.num_replicas)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self)
 
-    async def Generate(
-        self, request: GenerateRequest, grpc_context: RayServegRPCContext
-    ) -> GenerateResponse:
-        with _grpc_errors(grpc_context):
-            batches = self.generate(read_request(request, streams=False))
-            completions = join([piece async for batch in batches for piece in batch])
-        first, *others = map(write_response, completions)
-        first.more_choices.extend(others)
-        return first
-
-    async def GenerateStream(
-        self, request: GenerateRequest, grpc_context: RayServegRPCContext
-    ) -> AsyncIterator[GenerateResponse]:
-        with _grpc_errors(grpc_context):
-            async with aclosing(self.generate(read_request(request, streams=True))) as batches:
-                async for batch in batches:
-                    for piece in batch:
-                        yield write_response(piece)
-
-    async def Status(self, request: StatusRequest) -> StatusResponse:
-        return StatusResponse(status=await self.status())  # type: ignore[arg-type]
+    def find_profile(self, model: str | None) -> str:
+        if (profile := self._profiles.get(model or self.model_names[0])) is None:
+            served = ", ".join(map(repr, self.model_names))
+            raise UnknownModelError(f"the model {model!r:.100} is not served here, only {served}")
+        return profile
 
     async def generate(self, query: Query) -> AsyncGenerator[list[Completion], None]:
-        profile = self._profiles.get(query.model or self.model_names[0])
-        if profile is None:
-            served = ", ".join(map(repr, self.model_names))
-            raise UnknownModelError(
-                f"the model {query.model!r:.100} is not served here, only {served}"
+        profile = self.find_profile(query.model)
+        if query.num_choices > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"prompts times n is {query.num_choices}, above {MAX_CHOICES}"
             )
-        prompts = [(prompt, query.sampling) for prompt in query.prompts]
-        # Tokenizing a long prompt here would hold up every other stream.
-        generation = await asyncio.to_thread(
-            self._frontend.start, prompts, query.speculation, query.hints, profile
-        )
-        try:
-            async with aclosing(self._relay(generation, query.streams)) as batches:
-                async for batch in batches:
-                    yield batch
-        except (RayError, RayServeException) as error:
-            raise UnavailableError("the engine was lost; send the request again") from error
+        with self._capacity.hold(query.num_choices):
+            # Tokenizing a long prompt here would hold up every other stream.
+            generation = await asyncio.to_thread(self.frontend.start, query, profile)
+            try:
+                async with aclosing(self._relay(generation, query.streams)) as batches:
+                    async for batch in batches:
+                        yield batch
+            except (RayError, RayServeException) as error:
+                raise UnavailableError("the engine was lost; send the request again") from error
 
     async def status(self) -> dict[str, Any]:
-        try:
-            async with asyncio.timeout(_STATUS_TIMEOUT_S):
-                answers = await self._router.broadcast("status").results_async(
-                    return_exceptions=True
-                )
-        except (RayError, RayServeException, TimeoutError):
-            answers = []
-        replicas = [answer for answer in answers if isinstance(answer, dict)]
+        replicas = await self._ask_all("status")
         workers = [worker for replica in replicas for worker in replica.pop("workers")]
         return {
             "model": self.model_names[0],
+            "models": self.model_names,
             "ready": bool(replicas),
             "replicas": replicas,
             "workers": workers,
         }
+
+    async def metrics(self) -> bytes:
+        return self._page.render(dict(await self._ask_all("metrics")))
+
+    async def _ask_all(self, method: str, *arguments: object) -> list[Any]:
+        """The answers of the Routers that are alive."""
+        try:
+            async with asyncio.timeout(_BROADCAST_TIMEOUT_S):
+                asking = self._router.broadcast(method, *arguments)
+                answers = await asking.results_async(return_exceptions=True)
+        except (RayError, RayServeException, TimeoutError):
+            return []
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def _relay(
         self, generation: Generation, streams: bool
@@ -124,8 +118,7 @@ class Gateway:
                 if generation.finished:
                     return
                 if stopped := generation.take_stopped():
-                    aborting = self._router.broadcast("abort", stopped)
-                    await aborting.results_async(return_exceptions=True)
+                    await self._ask_all("abort", stopped)
                 message = await anext(messages)
         finally:
             messages.cancel()
@@ -140,14 +133,3 @@ class Gateway:
             return first.result()
         finally:
             first.cancel()
-
-
-@contextmanager
-def _grpc_errors(context: RayServegRPCContext) -> Iterator[None]:
-    """Serve sends the code only if the call also raises."""
-    try:
-        yield
-    except SpecrayError as error:
-        context.set_code(grpc.StatusCode[error.grpc_code])
-        context.set_details(str(error))
-        raise

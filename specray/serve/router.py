@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
+from prometheus_client import Metric
 from ray import serve
 from ray.exceptions import RayTaskError
 
 from specray.blueprint import Blueprint
 from specray.engine.request import Job, Output
-from specray.errors import ConfigError, SpecrayError
+from specray.errors import ConfigError, InvalidRequestError, SpecrayError
 from specray.serve.actors import Process
 from specray.serve.crew import Crew
 from specray.serve.engine_thread import EngineThread
@@ -43,6 +44,9 @@ class Router:
     ) -> AsyncIterator[list[Output] | SpecrayError]:
         """A refusal is yielded, since Serve would log a raised one as a crash."""
         try:
+            grammar = jobs[0].sampling.grammar
+            if grammar and (problem := await self._crew.ranks[0].actor.prepare.remote(grammar)):
+                raise InvalidRequestError(problem)
             async with aclosing(self._thread.generate(jobs, streams)) as batches:
                 async for outputs in batches:
                     yield outputs
@@ -55,6 +59,7 @@ class Router:
     async def status(self) -> dict[str, Any]:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
         model = self._crew.draft_model
+        links = model.links.values() if model else ()
         members = [(m.role, m.process, m.state) for m in self._crew.ranks + self._crew.drafters]
         return {
             "replica": self._replica,
@@ -65,9 +70,7 @@ class Router:
             "kv_cache_tokens_used": (pool.num_blocks - pool.num_free) * pool.block_size,
             "proposers": list(self._proposers),
             "costs": self._engine.speculator.planner.costs.describe(),
-            "draft_ahead_hits": model.num_hits if model else 0,
-            "draft_ahead_misses": model.num_misses if model else 0,
-            "profiles": {name: dict(counts) for name, counts in self._thread.totals.items()},
+            "draft_requests": sum(len(link.num_sent) for link in links if link.alive),
             "workers": [
                 {
                     "role": role,
@@ -79,6 +82,15 @@ class Router:
                 for role, process, state in [("router", Process.current(), "ready"), *members]
             ],
         }
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        model, drafters = self._crew.draft_model, self._crew.drafters
+        counters = {
+            "draft_ahead_hits": (model.num_hits if model else 0, "Drafts that were ready."),
+            "draft_ahead_misses": (model.num_misses if model else 0, "Outcomes not prepared for."),
+            "drafter_restarts": (sum(each.num_restarts for each in drafters), "Drafters replaced."),
+        }
+        return self._replica, list(self._thread.meter.collect(self._engine, counters))
 
     async def __del__(self) -> None:
         self._stopping = True

@@ -1,4 +1,4 @@
-"""Bias, min_tokens and the penalties, for each row as if its draft so far had been committed.
+"""Masks, bias, min_tokens and penalties, for each row as if its draft so far were committed.
 
 Logits may be a shard of the vocabulary, whose column 0 is token `first_id`.
 """
@@ -10,6 +10,14 @@ from torch import Tensor
 
 from specray.worker.rows import Rows
 from specray.worker.staging import Staging
+
+
+def apply_masks(logits: Tensor, masks: dict[int, NDArray[np.uint8]], staging: Staging) -> None:
+    """For whole rows of logits. Bit i % 8 of byte i // 8 allows token i."""
+    rows, packed = staging.upload(np.fromiter(masks, np.int64)), np.stack(list(masks.values()))
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    allowed = (staging.upload(packed)[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+    logits[rows] = logits[rows].masked_fill(allowed == 0, -torch.inf)
 
 
 def apply_bias(logits: Tensor, first_id: int, rows: Rows, staging: Staging) -> None:

@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from specray.engine.messages import Distribution, Sampling
 from specray.models.decoder import Decoder
-from specray.worker.penalties import apply_bias, apply_penalties
+from specray.worker.penalties import apply_bias, apply_masks, apply_penalties
 from specray.worker.rows import Rows, Stream
 from specray.worker.staging import Staging
 
@@ -25,21 +26,32 @@ class Sampler:
         self._first_id = model.group.share(self._vocab_size).start
 
     def sample(
-        self, logits: Tensor, rows: Rows, drafted: dict[int, tuple[int, Distribution]] | None = None
+        self,
+        logits: Tensor,
+        rows: Rows,
+        drafted: dict[int, tuple[int, Distribution]] | None = None,
+        masks: dict[int, NDArray[np.uint8]] | None = None,
     ) -> Tensor:
         """[R] tokens, the same on every rank.
 
         `drafted` gives, by row, a draft token and what it was sampled from. Those rows follow the
-        `rejection` rule, and yield their draft token exactly if they accept it.
+        `rejection` rule, and yield their draft token exactly if they accept it. `masks` gives, by
+        row, a bit for each allowed token; only rank 0 has them.
         """
-        first_id = self._first_id
-        if drafted or rows.where(self._needs_all_logits):
+        first_id, constrained = self._first_id, rows.where(lambda sampling: sampling.grammar)
+        if drafted or constrained or rows.where(self._needs_all_logits):
             logits, first_id = self.gather(logits), 0
+        if masks:
+            apply_masks(logits, masks, self._staging)
         temperature = self._shape(logits, first_id, rows)
         if drafted:
             self._reject(logits, rows, temperature, drafted)
-        keys = self._keys(rows, Stream.TOKEN)
-        return self._group.best(*self._ops.sample(logits, temperature, keys, first_id))
+        scores, ids = self._ops.sample(
+            logits, temperature, self._keys(rows, Stream.TOKEN), first_id
+        )
+        if constrained and self._group.rank:
+            scores.fill_(-torch.inf)
+        return self._group.best(scores, ids)
 
     def rank(self, logits: Tensor, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
         """[R, count] scores and ids, in the order in which the target's noise would pick them.

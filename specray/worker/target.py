@@ -1,6 +1,7 @@
 """One rank of the target: it runs a plan, and verifies the drafts in it."""
 
 from array import array
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from specray.engine.messages import Chunk, Logprob, Plan, Verdict
 from specray.worker.batch import Segment
+from specray.worker.grammar import Constraint, Grammars
+from specray.worker.logprobs import report_logprobs
 from specray.worker.rows import Rows
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
@@ -17,7 +20,10 @@ from specray.worker.warm_up import warm_up
 
 class Target:
     def __init__(self, runner: Runner) -> None:
-        self.sequences: dict[int, Sequence] = {}  # by lease
+        self.sequences: dict[int, Sequence] = {}  # by lease, like the other dicts
+        self.grammars = Grammars(runner.model.spec)
+        self._constraints: dict[int, Constraint] = {}
+        self._prompt_logprobs: dict[int, list[Logprob]] = defaultdict(list)
         self._runner = runner
         self._sampler = Sampler(runner.model, runner.staging)
         warm_up(runner, self._sampler, drafts=False)
@@ -26,12 +32,20 @@ class Target:
     def execute(self, plan: Plan) -> list[Verdict]:
         for lease in plan.released:
             del self.sequences[lease]
+            self._constraints.pop(lease, None)
+            self._prompt_logprobs.pop(lease, None)
         for admission in plan.admitted:
             self.sequences[admission.lease] = Sequence(admission)
+            if (grammar := admission.sampling.grammar) and self._runner.model.group.rank == 0:
+                output_ids = admission.token_ids[admission.num_prompt_tokens :]
+                self._constraints[admission.lease] = self.grammars.start(grammar, output_ids)
         if not plan.chunks:
             return []
         self._runner.staging.reset()
-        logits = self._runner.forward([self._segment(chunk) for chunk in plan.chunks])
+        segments = [self._segment(chunk) for chunk in plan.chunks]
+        logits = self._runner.forward(segments)
+        if any(map(self._num_scored, plan.chunks)):
+            logits = self._score_prompts(logits, plan.chunks, segments)
         if chunks := [chunk for chunk in plan.chunks if chunk.samples]:
             return self._verify(logits, chunks)
         self._runner.synchronize()
@@ -41,59 +55,84 @@ class Target:
         sequence = self.sequences[chunk.lease]
         sequence.blocks[chunk.first_block :] = array("i", chunk.new_blocks)
         draft = chunk.draft.token_ids if chunk.draft else []
-        segment = sequence.segment(chunk.start, chunk.num_tokens, chunk.samples + len(draft))
+        num_logits = self._num_scored(chunk) + chunk.samples + len(draft)
+        segment = sequence.segment(chunk.start, chunk.num_tokens, num_logits)
         segment.token_ids.extend(draft)
         return segment
+
+    def _num_scored(self, chunk: Chunk) -> int:
+        """The chunk's tokens whose logits give the log-probability of the prompt's next token."""
+        sequence = self.sequences[chunk.lease]
+        wanted = sequence.sampling.prompt_logprobs
+        is_new = len(sequence.token_ids) == sequence.num_prompt_tokens
+        return chunk.num_tokens - chunk.samples if wanted and is_new else 0
+
+    def _score_prompts(
+        self, logits: Tensor, chunks: list[Chunk], segments: list[Segment]
+    ) -> Tensor:
+        """Returns the rows that are left, which are to be sampled."""
+        rest = []
+        for chunk, own in zip(chunks, logits.split([s.num_logits for s in segments]), strict=True):
+            sequence, count = self.sequences[chunk.lease], self._num_scored(chunk)
+            rest.append(own[count:])
+            if count:
+                following = np.array(sequence.token_ids[chunk.start + 1 :][:count])
+                self._prompt_logprobs[chunk.lease] += report_logprobs(
+                    self._sampler.gather(own[:count]).log_softmax(dim=1),
+                    self._runner.staging.upload(following),
+                    [sequence.sampling.logprobs or 0] * count,
+                )
+        return torch.cat(rest)
 
     def _verify(self, logits: Tensor, chunks: list[Chunk]) -> list[Verdict]:
         """Sample every position, and keep tokens up to the first that differs from the draft."""
         drafts = [chunk.draft.token_ids if chunk.draft else [] for chunk in chunks]
         sequences = [self.sequences[chunk.lease] for chunk in chunks]
         rows = Rows(sequences, [len(draft) + 1 for draft in drafts], drafts)
-        starts = rows.starts.tolist()
-        drafted = {
-            start + offset: (chunk.draft.token_ids[offset], distribution)
-            for chunk, start in zip(chunks, starts, strict=False)
-            if chunk.draft
-            for offset, distribution in enumerate(chunk.draft.distributions)
-        }
-        reporter = _LogprobReporter(logits, rows, self._sampler, self._runner)
-        tokens = self._sampler.sample(logits, rows, drafted)
-        logprobs = reporter.report(tokens)
-        token_ids = tokens.tolist()
+        token_ids, logprobs = self._sample(logits, rows, chunks)
 
         verdicts = []
-        for sequence, draft, start in zip(sequences, drafts, starts, strict=False):
+        for sequence, draft, start in zip(sequences, drafts, rows.starts.tolist(), strict=False):
             last = start
             while last - start < len(draft) and token_ids[last] == draft[last - start]:
                 last += 1
-            kept = token_ids[start : last + 1]
+            kept, constraint = token_ids[start : last + 1], self._constraints.get(sequence.lease)
             sequence.token_ids += kept
-            reports = [logprobs[row] for row in range(start, last + 1)] if start in logprobs else []
-            verdicts.append(Verdict(sequence.lease, kept, reports))
+            verdicts.append(
+                Verdict(
+                    sequence.lease,
+                    kept,
+                    [logprobs[row] for row in range(start, last + 1)] if start in logprobs else [],
+                    self._prompt_logprobs.pop(sequence.lease, ()),
+                    constraint.commit(kept) if constraint else (),
+                    constraint.error if constraint else "",
+                )
+            )
         return verdicts
 
-
-class _LogprobReporter:
-    """Takes the log-probabilities before the sampler overwrites the logits."""
-
-    def __init__(self, logits: Tensor, rows: Rows, sampler: Sampler, runner: Runner) -> None:
-        self._num_top = {
+    def _sample(
+        self, logits: Tensor, rows: Rows, chunks: list[Chunk]
+    ) -> tuple[list[int], dict[int, Logprob]]:
+        """Each row's token, and by row, the log-probabilities that are wanted."""
+        drafted, masks = {}, {}
+        for index, chunk in enumerate(chunks):
+            draft = chunk.draft.token_ids if chunk.draft else []
+            if chunk.draft and chunk.draft.distributions:
+                pairs = zip(draft, chunk.draft.distributions, strict=True)
+                drafted.update(zip(rows.of(index), pairs, strict=False))
+            if constraint := self._constraints.get(chunk.lease):
+                masks.update(zip(rows.of(index), constraint.masks(draft), strict=True))
+        num_top = {
             row: rows.sequences[index].sampling.logprobs or 0
             for index in rows.where(lambda sampling: sampling.logprobs is not None)
             for row in rows.of(index)
         }
-        if self._num_top:
-            self._rows = runner.staging.upload(np.fromiter(self._num_top, np.int64))
-            self._logprobs = sampler.gather(logits[self._rows]).log_softmax(dim=1)
-
-    def report(self, tokens: Tensor) -> dict[int, Logprob]:
-        if not self._num_top:
-            return {}
-        own = self._logprobs.gather(1, tokens[self._rows, None].long())[:, 0]
-        top, ids = self._logprobs.topk(min(max(self._num_top.values()), self._logprobs.shape[1]))
-        columns = zip(self._num_top.items(), own.tolist(), ids.tolist(), top.tolist(), strict=True)
-        return {
-            row: Logprob(logprob, list(zip(top_ids, top_logprobs, strict=True))[:num_top])
-            for (row, num_top), logprob, top_ids, top_logprobs in columns
-        }
+        if not num_top:
+            return self._sampler.sample(logits, rows, drafted, masks).tolist(), {}
+        wanted = self._runner.staging.upload(np.fromiter(num_top, np.int64))
+        logprobs = self._sampler.gather(logits[wanted]).log_softmax(
+            dim=1
+        )  # before they are changed
+        tokens = self._sampler.sample(logits, rows, drafted, masks)
+        reports = report_logprobs(logprobs, tokens[wanted], list(num_top.values()))
+        return tokens.tolist(), dict(zip(num_top, reports, strict=True))

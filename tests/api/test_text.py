@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from specray import LLM, SamplingParams
 from specray.api.detokenizer import Detokenizer
+from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.config import DEFAULT_DRAFT_MODEL
 from specray.engine.request import Output
@@ -22,7 +23,7 @@ def frontend(tiny):
 
 def stream(frontend, steps, finish="length", **sampling):
     """The text that each step's tokens release."""
-    generation = frontend.start([([0], SamplingParams(**sampling))])
+    generation = frontend.start(Query([([0], SamplingParams(**sampling))]))
     texts = []
     for number, tokens in enumerate(steps, start=1):
         reason = finish if number == len(steps) else None
@@ -69,7 +70,7 @@ def test_the_earliest_stop_wins(stops, tokens, expected):
 
 def test_bos_comes_once_in_a_chat_and_in_a_prompt(frontend):
     for prompt in ([{"role": "user", "content": "hi"}], "hi"):
-        ids = frontend.start([(prompt, SamplingParams())]).jobs[0].prompt_ids
+        ids = frontend.start(Query([(prompt, SamplingParams())])).jobs[0].prompt_ids
         assert (ids[0], ids.count(BOS)) == (BOS, 1)
 
 

@@ -94,7 +94,13 @@ def test_reflection_describes_the_service(server):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "specray.v1.Inference" in database.get_services()
         (service,) = database.FindFileContainingSymbol("specray.v1.Inference").service
-    assert [method.name for method in service.method] == ["Generate", "GenerateStream", "Status"]
+    assert [method.name for method in service.method] == [
+        "Generate",
+        "GenerateStream",
+        "Tokenize",
+        "Detokenize",
+        "Status",
+    ]
 
 
 @pytest.mark.parametrize("method", ["Generate", "GenerateStream"])

@@ -54,14 +54,11 @@ def test_speculation_can_be_turned_off(api):
 
 
 def test_a_profile_has_its_own_settings_and_totals(server, api):
-    def totals():
-        return server.status()["replicas"][0]["profiles"].get("short")
-
-    assert totals() is None
     reply = api.completions.create(prompt="hello", **REQUEST | {"model": "tiny:short"})
     assert reply.model == "tiny:short"
     assert 0 < reply.speculation["drafted_tokens"] < reply.speculation["target_steps"]
-    assert totals() == reply.speculation
+    totals = server.metrics(profile="short", proposer="draft")
+    assert totals["spec_decode_num_draft_tokens_total"] == reply.speculation["drafted_tokens"]
 
 
 def test_a_prediction_is_drafted_and_counted(api):

@@ -84,6 +84,13 @@ def test_chat_shows_the_answer_and_its_figures(server, plain):
     assert shown.count("tokens/s") == shown.count("tokens per step") == 2
 
 
+def test_chat_colours_drafted_tokens(server):
+    flags = ["--address", server.grpc_address, "--max-tokens", "60", "--seed", "0", "--show-drafts"]
+    command, environment = [sys.executable, "-m", "specray", "chat", *flags], {"FORCE_COLOR": "1"}
+    shown = subprocess.check_output(command, input=b"hi\n", env=environment, timeout=120)
+    assert shown.count(b"\x1b[32m") > 3
+
+
 def test_a_checkpoint_that_fails_in_a_rank_is_reported_in_one_line(tmp_path):
     folder = save_model(tmp_path / "model")
     edit_json(tmp_path / "model/config.json", num_hidden_layers=3)

@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 GUARD = Path(__file__).parent / "guard"
 
@@ -34,7 +36,10 @@ def wait_for(condition, seconds, what):
 class Server:
     """Every Python process under it is kept from the network, and has an empty home."""
 
-    def __init__(self, folder, *arguments, command=(sys.executable, "-m", "specray"), path=()):
+    def __init__(
+        self, folder, *arguments, command=(sys.executable, "-m", "specray"), path=(), headers=None
+    ):
+        self.headers = headers
         port, grpc_port = free_ports(2)
         self.url, self.grpc_address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
         self.log, self.outbound, self.home = folder / "log", folder / "outbound", folder / "home"
@@ -45,6 +50,7 @@ class Server:
             "PYTHONPATH": os.pathsep.join(map(str, [GUARD, *path])),
             "OUTBOUND_LOG": str(self.outbound),
         }
+        environment.pop("SPECRAY_API_KEY", None)
         ports = ["--port", port, "--grpc-port", grpc_port]
         with self.log.open("w") as log:
             self.process = psutil.Popen(
@@ -89,7 +95,21 @@ class Server:
                 os.kill(pid, signal.SIGCONT)
 
     def status(self):
-        return httpx.get(f"{self.url}/status", timeout=30).json()
+        return httpx.get(f"{self.url}/status", headers=self.headers, timeout=30).json()
+
+    def samples(self):
+        page = httpx.get(f"{self.url}/metrics", timeout=30).text
+        return [
+            sample for family in text_string_to_metric_families(page) for sample in family.samples
+        ]
+
+    def metrics(self, **labels):
+        """By name, summed over the samples that have these labels."""
+        totals = Counter()
+        for sample in self.samples():
+            if labels.items() <= sample.labels.items():
+                totals[sample.name.removeprefix("specray:")] += sample.value
+        return totals
 
     def workers(self, role):
         return [worker for worker in self.status()["workers"] if worker["role"] == role]

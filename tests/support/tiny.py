@@ -84,3 +84,21 @@ def greedy(oracle, prompt_ids, num_tokens, vocab_size=VOCAB_SIZE):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"$ref": "#/$defs/city"}},
+                "required": ["city"],
+                "additionalProperties": False,
+                "$defs": {"city": {"enum": ["Oslo", "Lima"]}},
+            },
+        },
+    },
+    {"type": "function", "function": {"name": "time", "description": "The time of day."}},
+]

@@ -27,27 +27,28 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._num_choices = len(body.prompts()) * body.n
-        self._ended: list[Completion] = []
+        self._num_open = len(body.prompts()) * body.n
+        self._latest: dict[int, Completion] = {}  # by choice
 
     def whole(self, completions: list[Completion]) -> Json:
-        self._ended = completions
+        self._latest = dict(enumerate(completions))
         choices = [self._choice(completion) for completion in completions]
         totals = {"usage": self._usage(), "speculation": self._speculation()}
         return {**self._head, "object": self.whole_object, "choices": choices, **totals}
 
     def chunks(self, piece: Completion) -> Iterator[Json]:
-        if piece.finish_reason:
-            self._ended.append(piece)
-        elif not piece.text and not piece.logprobs:
+        self._latest[piece.index], options = piece, self._body.stream_options
+        self._num_open -= bool(piece.finish_reason)
+        news = piece.text, piece.reasoning, piece.tool_calls, piece.logprobs, piece.finish_reason
+        if not any(news):
             return
         chunk = {**self._head, "object": self.chunk_object, "choices": [self._choice(piece)]}
-        if len(self._ended) < self._num_choices:
-            yield chunk
-            return
-        chunk["speculation"] = self._speculation()
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        if not self._num_open:
+            chunk["speculation"] = self._speculation()
         yield chunk
-        if self._body.stream_options.include_usage:
+        if options.include_usage and not self._num_open:
             yield {**chunk, "choices": [], "usage": self._usage()}
 
     def _choice(self, piece: Completion) -> Json:
@@ -63,22 +64,22 @@ class Reply:
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        prompts = [each.usage for each in self._ended if each.index % self._body.n == 0]
+        prompts = [each.usage for each in self._latest.values() if each.index % self._body.n == 0]
         num_prompt = sum(usage.prompt_tokens for usage in prompts)
-        num_completion = sum(each.usage.completion_tokens for each in self._ended)
+        num_completion = sum(each.usage.completion_tokens for each in self._latest.values())
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_completion,
             "total_tokens": num_prompt + num_completion,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
             "completion_tokens_details": {
-                name: sum(getattr(each.usage, name) for each in self._ended)
+                name: sum(getattr(each.usage, name) for each in self._latest.values())
                 for name in ("accepted_prediction_tokens", "rejected_prediction_tokens")
             },
         }
 
     def _speculation(self) -> Json:
-        stats = [asdict(each.speculation) for each in self._ended]
+        stats = [asdict(each.speculation) for each in self._latest.values()]
         return {name: sum(each[name] for each in stats) for name in stats[0]}
 
 
@@ -104,6 +105,8 @@ class CompletionReply(Reply):
             "token_logprobs": [entry.logprob for entry in piece.logprobs],
             "top_logprobs": [
                 {_spell(each): each.logprob for each in [*entry.top, entry]}
+                if entry.logprob is not None
+                else None
                 for entry in piece.logprobs
             ],
         }
@@ -119,9 +122,23 @@ class ChatReply(Reply):
         self._begun: set[int] = set()
 
     def _content(self, piece: Completion) -> Json:
-        role = {} if piece.index in self._begun else {"role": "assistant"}
+        message: Json = {} if piece.index in self._begun else {"role": "assistant"}
         self._begun.add(piece.index)
-        return {"delta" if self._body.stream else "message": {**role, "content": piece.text}}
+        message["content"] = piece.text
+        if piece.reasoning:  # clients know it by either name
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            message["content"] = piece.text or None
+            message["tool_calls"] = [
+                {
+                    **({"index": call.index} if self._body.stream else {}),
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in piece.tool_calls
+            ]
+        return {"delta" if self._body.stream else "message": message}
 
     def _logprobs(self, piece: Completion) -> Json:
         def describe(each: Candidate) -> Json:

@@ -1,75 +1,49 @@
-"""The bodies of OpenAI's requests."""
+"""The bodies of the HTTP requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+from pydantic import Field, StrictInt, field_validator, model_validator
 
-from specray.api.backend import Query
-from specray.api.params import ChatMessage, Hints, Prompt, SamplingParams, SpeculationParams
-from specray.errors import InvalidRequestError
-from specray.validation import Strict, parse
+from specray.api.options import Body, Options
+from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.api.query import Query
 
-# Unsupported fields are refused, unless they have the value that asks for nothing.
-_HARMLESS: dict[str, Any] = {"best_of": 1, "echo": False, "store": False, "suffix": ""}
-_WITHOUT_EFFECT = ("user", "metadata")
+Messages = list[dict[str, Any]]  # the chat template checks each
 
 
-class _Body(Strict):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            raise ValueError("must be a JSON object")
-        return {
-            name: value
-            for name, value in values.items()
-            if value is not None and value != _HARMLESS.get(name) and name not in _WITHOUT_EFFECT
-        }
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class TextPart(_Body):
-    type: Literal["text"]
-    text: str
-
-
-def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    return "".join(parse(TextPart, part, InvalidRequestError).text for part in content)
-
-
-class Prediction(_Body):
-    type: Literal["content"]
-    content: Annotated[str, BeforeValidator(_join_parts)]
-
-
-class GenerationBody(_Body, SamplingParams):
+class GenerationBody(Options, SamplingParams):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: SpeculationParams | None = None
-    prediction: Prediction | None = None
-    cache_salt: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_older_vllm(cls, values: Any) -> Any:
+        for kind in ("json", "regex", "choice") if isinstance(values, dict) else ():
+            values = dict(values)
+            if (shape := values.pop(f"guided_{kind}", None)) is not None:
+                if values.get("structured_outputs") is not None:
+                    raise ValueError(f"guided_{kind} conflicts with another output format")
+                values["structured_outputs"] = {kind: shape}
+        return values
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def to_query(self) -> Query:
-        given = {
-            "prediction": self.prediction and self.prediction.content,
-            "cache_salt": self.cache_salt,
-        }
-        hints = parse(Hints, given, InvalidRequestError)
-        return Query(self.model, self.prompts(), self, self.speculation, hints, self.stream)
+        prompts = [(prompt, self) for prompt in self.prompts()]
+        return Query(prompts, self.speculation, self, self.model, self.stream)
 
 
 class CompletionBody(GenerationBody):
-    prompt: list[str] | list[list[StrictInt]] = Field(min_length=1, max_length=1024)
-    max_tokens: int = Field(16, ge=1, lt=2**31)
+    prompt: list[str] | list[list[StrictInt]] = Field(min_length=1)
+    max_tokens: int = Field(16, ge=0, lt=2**31)
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -81,12 +55,8 @@ class CompletionBody(GenerationBody):
         return list(self.prompt)
 
 
-class Message(_Body, ChatMessage):
-    pass
-
-
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: Messages = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -107,4 +77,18 @@ class ChatBody(GenerationBody):
         return values
 
     def prompts(self) -> list[Prompt]:
-        return [[message.model_dump(exclude_none=True) for message in self.messages]]
+        return [self.messages]
+
+
+class TokenizeBody(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = Field(None, min_length=1)
+    add_special_tokens: bool = True  # to a prompt; a chat template writes its own
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[StrictInt]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!specray/api/proto/inference.proto\x12\nspecray.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x0f\n\rStatusRequest\"9\n\x0eStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\xa7\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.specray.v1.Message\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.specray.v1.Sampling\x12,\n\x0bspeculation\x18\x06 \x01(\x0b\x32\x17.specray.v1.Speculation\x12\x17\n\nprediction\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x17\n\ncache_salt\x18\x08 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_promptB\r\n\x0b_predictionB\r\n\x0b_cache_salt\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb2\x04\n\x08Sampling\x12\x0e\n\x01n\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.specray.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x17\n\nmax_tokens\x18\x0c \x01(\rH\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x12\n\nignore_eos\x18\x0f \x01(\x08\x12\x15\n\x08logprobs\x18\x10 \x01(\rH\x08\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobs\"}\n\x0bSpeculation\x12\x14\n\x07\x65nabled\x18\x01 \x01(\x08H\x01\x88\x01\x01\x12\x14\n\nnum_tokens\x18\x02 \x01(\rH\x00\x12\x19\n\x0f\x61uto_num_tokens\x18\x03 \x01(\x08H\x00\x12\x11\n\tproposers\x18\x04 \x03(\tB\x08\n\x06lengthB\n\n\x08_enabled\"\x8e\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.specray.v1.Usage\x12\x31\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1c.specray.v1.SpeculationStats\x12*\n\x08logprobs\x18\x06 \x03(\x0b\x32\x18.specray.v1.TokenLogprob\x12\r\n\x05index\x18\x07 \x01(\r\x12\x32\n\x0cmore_choices\x18\x08 \x03(\x0b\x32\x1c.specray.v1.GenerateResponse\"\x98\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x04 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\x05 \x01(\r\"Y\n\x10SpeculationStats\x12\x14\n\x0ctarget_steps\x18\x01 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x02 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x03 \x01(\r\"g\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.specray.v1.TokenLogprob2\xe2\x01\n\tInference\x12\x45\n\x08Generate\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse0\x01\x12?\n\x06Status\x12\x19.specray.v1.StatusRequest\x1a\x1a.specray.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!specray/api/proto/inference.proto\x12\nspecray.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xc3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.specray.v1.Message\x12\x1f\n\x05tools\x18\x04 \x03(\x0b\x32\x10.specray.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x05 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x06 \x01(\x08\x42\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"9\n\x0eStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\xaf\x04\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x01\x88\x01\x01\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.specray.v1.Message\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.specray.v1.Sampling\x12,\n\x0bspeculation\x18\x06 \x01(\x0b\x32\x17.specray.v1.Speculation\x12\x17\n\nprediction\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x17\n\ncache_salt\x18\x08 \x01(\tH\x03\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\t \x01(\x08\x12\x39\n\x12structured_outputs\x18\n \x01(\x0b\x32\x1d.specray.v1.StructuredOutputs\x12\x1f\n\x05tools\x18\x0b \x03(\x0b\x32\x10.specray.v1.Tool\x12\x15\n\x0btool_choice\x18\x0c \x01(\tH\x00\x12\x13\n\ttool_name\x18\r \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x0e \x01(\x08H\x04\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0f \x01(\t\x12\r\n\x05trace\x18\x10 \x01(\x08\x42\t\n\x07\x63\x61llingB\t\n\x07_promptB\r\n\x0b_predictionB\r\n\x0b_cache_saltB\x16\n\x14_parallel_tool_calls\"\xc0\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\treasoning\x18\x04 \x01(\tH\x01\x88\x01\x01\x12(\n\ntool_calls\x18\x05 \x03(\x0b\x32\x14.specray.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_nameB\x0c\n\n_reasoningB\x0f\n\r_tool_call_id\"r\n\x11StructuredOutputs\x12\x13\n\x0bjson_object\x18\x01 \x01(\x08\x12\x11\n\x04json\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\tB\x07\n\x05_jsonB\x08\n\x06_regex\"f\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nparameters\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x0e\n\x0c_descriptionB\r\n\x0b_parameters\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"&\n\x06Origin\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"\xb2\x04\n\x08Sampling\x12\x0e\n\x01n\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.specray.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x17\n\nmax_tokens\x18\x0c \x01(\rH\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x12\n\nignore_eos\x18\x0f \x01(\x08\x12\x15\n\x08logprobs\x18\x10 \x01(\rH\x08\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobs\"}\n\x0bSpeculation\x12\x14\n\x07\x65nabled\x18\x01 \x01(\x08H\x01\x88\x01\x01\x12\x14\n\nnum_tokens\x18\x02 \x01(\rH\x00\x12\x19\n\x0f\x61uto_num_tokens\x18\x03 \x01(\x08H\x00\x12\x11\n\tproposers\x18\x04 \x03(\tB\x08\n\x06lengthB\n\n\x08_enabled\"\xf0\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.specray.v1.Usage\x12\x31\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1c.specray.v1.SpeculationStats\x12*\n\x08logprobs\x18\x06 \x03(\x0b\x32\x18.specray.v1.TokenLogprob\x12\r\n\x05index\x18\x07 \x01(\r\x12\x32\n\x0cmore_choices\x18\x08 \x03(\x0b\x32\x1c.specray.v1.GenerateResponse\x12\x11\n\treasoning\x18\t \x01(\t\x12(\n\ntool_calls\x18\n \x03(\x0b\x32\x14.specray.v1.ToolCall\x12#\n\x07origins\x18\x0b \x03(\x0b\x32\x12.specray.v1.Origin\"\x98\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x04 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\x05 \x01(\r\"Y\n\x10SpeculationStats\x12\x14\n\x0ctarget_steps\x18\x01 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x02 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x03 \x01(\r\"x\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x14\n\x07logprob\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.specray.v1.TokenLogprobB\n\n\x08_logprob2\xf6\x02\n\tInference\x12\x45\n\x08Generate\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.specray.v1.GenerateRequest\x1a\x1c.specray.v1.GenerateResponse0\x01\x12\x45\n\x08Tokenize\x12\x1b.specray.v1.TokenizeRequest\x1a\x1c.specray.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.specray.v1.DetokenizeRequest\x1a\x1e.specray.v1.DetokenizeResponse\x12?\n\x06Status\x12\x19.specray.v1.StatusRequest\x1a\x1a.specray.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_STATUSREQUEST']._serialized_start=79
-  _globals['_STATUSREQUEST']._serialized_end=94
-  _globals['_STATUSRESPONSE']._serialized_start=96
-  _globals['_STATUSRESPONSE']._serialized_end=153
-  _globals['_GENERATEREQUEST']._serialized_start=156
-  _globals['_GENERATEREQUEST']._serialized_end=451
-  _globals['_MESSAGE']._serialized_start=453
-  _globals['_MESSAGE']._serialized_end=493
-  _globals['_SAMPLING']._serialized_start=496
-  _globals['_SAMPLING']._serialized_end=1058
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=898
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=946
-  _globals['_SPECULATION']._serialized_start=1060
-  _globals['_SPECULATION']._serialized_end=1185
-  _globals['_GENERATERESPONSE']._serialized_start=1188
-  _globals['_GENERATERESPONSE']._serialized_end=1458
-  _globals['_USAGE']._serialized_start=1461
-  _globals['_USAGE']._serialized_end=1613
-  _globals['_SPECULATIONSTATS']._serialized_start=1615
-  _globals['_SPECULATIONSTATS']._serialized_end=1704
-  _globals['_TOKENLOGPROB']._serialized_start=1706
-  _globals['_TOKENLOGPROB']._serialized_end=1809
-  _globals['_INFERENCE']._serialized_start=1812
-  _globals['_INFERENCE']._serialized_end=2038
+  _globals['_TOKENIZEREQUEST']._serialized_start=80
+  _globals['_TOKENIZEREQUEST']._serialized_end=275
+  _globals['_TOKENIZERESPONSE']._serialized_start=277
+  _globals['_TOKENIZERESPONSE']._serialized_end=314
+  _globals['_DETOKENIZEREQUEST']._serialized_start=316
+  _globals['_DETOKENIZEREQUEST']._serialized_end=354
+  _globals['_DETOKENIZERESPONSE']._serialized_start=356
+  _globals['_DETOKENIZERESPONSE']._serialized_end=390
+  _globals['_STATUSREQUEST']._serialized_start=392
+  _globals['_STATUSREQUEST']._serialized_end=407
+  _globals['_STATUSRESPONSE']._serialized_start=409
+  _globals['_STATUSRESPONSE']._serialized_end=466
+  _globals['_GENERATEREQUEST']._serialized_start=469
+  _globals['_GENERATEREQUEST']._serialized_end=1028
+  _globals['_MESSAGE']._serialized_start=1031
+  _globals['_MESSAGE']._serialized_end=1223
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1225
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1339
+  _globals['_TOOL']._serialized_start=1341
+  _globals['_TOOL']._serialized_end=1443
+  _globals['_TOOLCALL']._serialized_start=1445
+  _globals['_TOOLCALL']._serialized_end=1515
+  _globals['_ORIGIN']._serialized_start=1517
+  _globals['_ORIGIN']._serialized_end=1555
+  _globals['_SAMPLING']._serialized_start=1558
+  _globals['_SAMPLING']._serialized_end=2120
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1960
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2008
+  _globals['_SPECULATION']._serialized_start=2122
+  _globals['_SPECULATION']._serialized_end=2247
+  _globals['_GENERATERESPONSE']._serialized_start=2250
+  _globals['_GENERATERESPONSE']._serialized_end=2618
+  _globals['_USAGE']._serialized_start=2621
+  _globals['_USAGE']._serialized_end=2773
+  _globals['_SPECULATIONSTATS']._serialized_start=2775
+  _globals['_SPECULATIONSTATS']._serialized_end=2864
+  _globals['_TOKENLOGPROB']._serialized_start=2866
+  _globals['_TOKENLOGPROB']._serialized_end=2986
+  _globals['_INFERENCE']._serialized_start=2989
+  _globals['_INFERENCE']._serialized_end=3363
 # @@protoc_insertion_point(module_scope)

@@ -26,8 +26,12 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
-    UNAVAILABLE. Cancelling a call, or passing its deadline, stops the work.
+    """Generates text. If the server has an API key, send it as the metadata `authorization: Bearer KEY`.
+    Cancelling a call, or passing its deadline, stops the work. The server also offers reflection and
+    grpc.health.v1, for which no key is needed.
+
+    Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model, UNAUTHENTICATED for a
+    wrong key, RESOURCE_EXHAUSTED for a full queue, UNAVAILABLE for a lost engine.
     """
 
     def __init__(self, channel):
@@ -46,6 +50,16 @@ class InferenceStub:
                 request_serializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/specray.v1.Inference/Tokenize',
+                request_serializer=specray_dot_api_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/specray.v1.Inference/Detokenize',
+                request_serializer=specray_dot_api_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/specray.v1.Inference/Status',
                 request_serializer=specray_dot_api_dot_proto_dot_inference__pb2.StatusRequest.SerializeToString,
@@ -54,8 +68,12 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
-    UNAVAILABLE. Cancelling a call, or passing its deadline, stops the work.
+    """Generates text. If the server has an API key, send it as the metadata `authorization: Bearer KEY`.
+    Cancelling a call, or passing its deadline, stops the work. The server also offers reflection and
+    grpc.health.v1, for which no key is needed.
+
+    Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model, UNAUTHENTICATED for a
+    wrong key, RESOURCE_EXHAUSTED for a full queue, UNAVAILABLE for a lost engine.
     """
 
     def Generate(self, request, context):
@@ -72,8 +90,22 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Returns the tokens that a prompt or a conversation becomes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of tokens, special ones included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
-        """Returns what HTTP's /status does.
+        """Returns what HTTP's /status does, the names of the served models included.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,6 +124,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=specray_dot_api_dot_proto_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=specray_dot_api_dot_proto_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=specray_dot_api_dot_proto_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
                     request_deserializer=specray_dot_api_dot_proto_dot_inference__pb2.StatusRequest.FromString,
@@ -106,8 +148,12 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
-    UNAVAILABLE. Cancelling a call, or passing its deadline, stops the work.
+    """Generates text. If the server has an API key, send it as the metadata `authorization: Bearer KEY`.
+    Cancelling a call, or passing its deadline, stops the work. The server also offers reflection and
+    grpc.health.v1, for which no key is needed.
+
+    Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model, UNAUTHENTICATED for a
+    wrong key, RESOURCE_EXHAUSTED for a full queue, UNAVAILABLE for a lost engine.
     """
 
     @staticmethod
@@ -154,6 +200,60 @@ class Inference:
             '/specray.v1.Inference/GenerateStream',
             specray_dot_api_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
             specray_dot_api_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specray.v1.Inference/Tokenize',
+            specray_dot_api_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            specray_dot_api_dot_proto_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specray.v1.Inference/Detokenize',
+            specray_dot_api_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            specray_dot_api_dot_proto_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,8 +27,12 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
-    UNAVAILABLE. Cancelling a call, or passing its deadline, stops the work.
+    """Generates text. If the server has an API key, send it as the metadata `authorization: Bearer KEY`.
+    Cancelling a call, or passing its deadline, stops the work. The server also offers reflection and
+    grpc.health.v1, for which no key is needed.
+
+    Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model, UNAUTHENTICATED for a
+    wrong key, RESOURCE_EXHAUSTED for a full queue, UNAVAILABLE for a lost engine.
     """
 
     @_typing.overload
@@ -39,13 +43,21 @@ class InferenceStub:
     """Returns the whole answer."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Returns the answer in pieces, as it is generated."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
+    """Returns the tokens that a prompt or a conversation becomes."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    """Returns the text of tokens, special ones included."""
     Status: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]
-    """Returns what HTTP's /status does."""
+    """Returns what HTTP's /status does, the names of the served models included."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
-    UNAVAILABLE. Cancelling a call, or passing its deadline, stops the work.
+    """Generates text. If the server has an API key, send it as the metadata `authorization: Bearer KEY`.
+    Cancelling a call, or passing its deadline, stops the work. The server also offers reflection and
+    grpc.health.v1, for which no key is needed.
+
+    Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model, UNAUTHENTICATED for a
+    wrong key, RESOURCE_EXHAUSTED for a full queue, UNAVAILABLE for a lost engine.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -53,12 +65,20 @@ class InferenceAsyncStub(InferenceStub):
     """Returns the whole answer."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Returns the answer in pieces, as it is generated."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Returns the tokens that a prompt or a conversation becomes."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Returns the text of tokens, special ones included."""
     Status: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]  # type: ignore[assignment]
-    """Returns what HTTP's /status does."""
+    """Returns what HTTP's /status does, the names of the served models included."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text. A bad request is INVALID_ARGUMENT, an unknown model NOT_FOUND, and a lost engine
-    UNAVAILABLE. Cancelling a call, or passing its deadline, stops the work.
+    """Generates text. If the server has an API key, send it as the metadata `authorization: Bearer KEY`.
+    Cancelling a call, or passing its deadline, stops the work. The server also offers reflection and
+    grpc.health.v1, for which no key is needed.
+
+    Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model, UNAUTHENTICATED for a
+    wrong key, RESOURCE_EXHAUSTED for a full queue, UNAVAILABLE for a lost engine.
     """
 
     @_abc_1.abstractmethod
@@ -78,11 +98,27 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         """Returns the answer in pieces, as it is generated."""
 
     @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _inference_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
+        """Returns the tokens that a prompt or a conversation becomes."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
+        """Returns the text of tokens, special ones included."""
+
+    @_abc_1.abstractmethod
     def Status(
         self,
         request: _inference_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.StatusResponse, _abc.Awaitable[_inference_pb2.StatusResponse]]:
-        """Returns what HTTP's /status does."""
+        """Returns what HTTP's /status does, the names of the served models included."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,52 @@
+"""Who may send a request, and how many may wait."""
+
+import hashlib
+import hmac
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from specray.errors import OverloadedError, UnauthenticatedError
+
+KEY_VARIABLE = "SPECRAY_API_KEY"
+
+
+class ApiKey:
+    """Holds only a digest, so that the key is in nothing that Ray stores or logs."""
+
+    def __init__(self, key: str | None) -> None:
+        self._digest = _digest(key) if key else None
+
+    def __bool__(self) -> bool:
+        return self._digest is not None
+
+    def check(self, authorization: str | None) -> None:
+        if self._digest is None:
+            return
+        scheme, _, key = (authorization or "").partition(" ")
+        if not hmac.compare_digest(_digest(key), self._digest) or scheme.lower() != "bearer":
+            raise UnauthenticatedError("send the server's API key as `authorization: Bearer KEY`")
+
+
+class Capacity:
+    """Counts the answers that are being generated or are waiting."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._used = 0
+
+    @contextmanager
+    def hold(self, count: int) -> Iterator[None]:
+        # An idle server takes any request, or one that is larger than the limit could never run.
+        if self._used and self._used + count > self._limit:
+            raise OverloadedError(
+                f"the queue is full, with {self._used} answers under way; try again shortly"
+            )
+        self._used += count
+        try:
+            yield
+        finally:
+            self._used -= count
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.strip().encode(errors="replace")).digest()

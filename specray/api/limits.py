@@ -1,0 +1,39 @@
+"""Bounds on a request, all well above real use. docs/api.md states them."""
+
+import json
+from typing import Any
+
+from specray.errors import InvalidRequestError, TooLargeError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_GRAMMAR_BYTES = 256 << 10
+MAX_CHOICES = 1024  # prompts times n
+
+
+def check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise TooLargeError(f"the request is larger than {MAX_BODY_BYTES >> 20} MiB")
+
+
+def load_json(text: str | bytes, what: str) -> Any:
+    too_deep = InvalidRequestError(f"{what} is nested more than {MAX_NESTING} levels deep")
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(MAX_NESTING):
+        lists = (
+            each.values() if isinstance(each, dict) else each for each in level if _nests(each)
+        )
+        level = [child for children in lists for child in children if _nests(child)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _nests(value: object) -> bool:
+    return isinstance(value, dict | list)

@@ -1,0 +1,110 @@
+"""A conversation as token ids, by the model's chat template."""
+
+import inspect
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from transformers import PreTrainedTokenizerBase
+
+from specray.api.chat_parser import CALL, THINK, ChatFormat
+from specray.api.options import Conversation, Options
+from specray.api.tokenizer import Tokenizer
+from specray.errors import InvalidRequestError
+from specray.validation import parse
+
+# Through these, a request could bring a template of its own, which is a program.
+_RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
+_RESERVED |= {"conversations", "return_assistant_tokens_mask"}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._source = str(tokenizer.hf.chat_template or "")
+        by_length = sorted(tokenizer.special_tokens, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], options: Options, free: bool = True
+    ) -> tuple[list[int], ChatFormat]:
+        """A special token's name in a request stays text: only the template can write the token."""
+        if not self._source:
+            raise InvalidRequestError("this model has no chat template; send a prompt instead")
+        reserved = _RESERVED | set(self._tokenizer.hf.special_tokens_map)
+        if taken := reserved.intersection(options.chat_template_kwargs):
+            raise InvalidRequestError(f"chat_template_kwargs: {min(taken)} cannot be set")
+        conversation = parse(Conversation, {"messages": list(messages)}, InvalidRequestError)
+        given = {
+            "conversation": [message.for_template() for message in conversation.messages],
+            "tools": [t.model_dump(exclude_none=True) for t in options.tools] or None,
+            **options.chat_template_kwargs,
+        }
+        hidden = _Hidden(self._special)
+        try:
+            text: str = self._tokenizer.hf.apply_chat_template(
+                **hidden.hide(given), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+        return self._tokenize(text, hidden), self._format(text, options, free)
+
+    def _tokenize(self, text: str, hidden: "_Hidden") -> list[int]:
+        tokenizer = self._tokenizer
+        if not hidden.names:
+            return tokenizer.encode(
+                text, add_special_tokens=False
+            )  # the template writes its own BOS
+        tokenizer.check_text(text)
+        token_ids = []
+        for index, part in enumerate(self._special.split(text)):
+            is_token = index % 2
+            token_ids += (
+                [tokenizer.special_tokens[part]]
+                if is_token
+                else tokenizer.encode_plain(hidden.show(part))
+            )
+        return token_ids
+
+    def _format(self, prompt: str, options: Options, free: bool) -> ChatFormat:
+        """Under a grammar, the answer starts at once, with no reasoning and no call of its own."""
+        calls: Literal["tagged", "bare"] | None = "bare" if options.forces_call else None
+        if free and options.callable_tools:
+            calls = "tagged" if CALL in self._source else "bare"
+            if calls == "bare" and "ipython" not in self._source:
+                raise InvalidRequestError(
+                    "tools: this model's chat template has neither Hermes' nor Llama 3's format "
+                    "for calls; force one with tool_choice"
+                )
+        reasons = free and THINK in self._source
+        return ChatFormat(
+            reasons,
+            reasons and prompt.rstrip().endswith(THINK),
+            calls,
+            frozenset(function.name for function in options.callable_tools),
+            None if options.parallel_tool_calls else 1,
+        )
+
+
+class _Hidden:
+    """Stand-ins for special tokens' names, which survive a template and cannot be guessed."""
+
+    def __init__(self, special: re.Pattern[str]) -> None:
+        self.names: list[str] = []
+        self._special = special
+        self._mark = secrets.token_hex(8)
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hide, value))
+        return self._special.sub(self._stand_in, value) if isinstance(value, str) else value
+
+    def show(self, text: str) -> str:
+        return re.sub(rf"{self._mark}(\d+)x", lambda match: self.names[int(match[1])], text)
+
+    def _stand_in(self, match: re.Match[str]) -> str:
+        self.names.append(match[0])
+        return f"{self._mark}{len(self.names) - 1}x"

@@ -1,0 +1,108 @@
+"""The gRPC methods. Serve calls the one that has the RPC's name."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from ray.serve.grpc_util import RayServegRPCContext as Context
+
+from specray.api.backend import Backend
+from specray.api.completion import join
+from specray.api.limits import check_size
+from specray.api.proto import inference_pb2 as pb
+from specray.api.proto.convert import read_options, read_prompt, read_request, write_response
+from specray.errors import SpecrayError, UnknownModelError
+
+SERVICERS = [
+    "specray.api.proto.inference_pb2_grpc.add_InferenceServicer_to_server",
+    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
+]
+_SERVICE_NAMES = ("", "specray.v1.Inference")
+_WATCH_PERIOD_S = 1.0
+
+
+class GrpcMethods(Backend):
+    async def Generate(
+        self, request: pb.GenerateRequest, grpc_context: Context
+    ) -> pb.GenerateResponse:
+        with self._guarded(request, grpc_context):
+            batches = self.generate(read_request(request, streams=False))
+            completions = join([piece async for batch in batches for piece in batch])
+        first, *others = map(write_response, completions)
+        first.more_choices.extend(others)
+        return first
+
+    async def GenerateStream(
+        self, request: pb.GenerateRequest, grpc_context: Context
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        with self._guarded(request, grpc_context):
+            async with aclosing(self.generate(read_request(request, streams=True))) as batches:
+                async for batch in batches:
+                    for piece in batch:
+                        yield write_response(piece)
+
+    async def Tokenize(
+        self, request: pb.TokenizeRequest, grpc_context: Context
+    ) -> pb.TokenizeResponse:
+        with self._guarded(request, grpc_context):
+            self.find_profile(request.model or None)
+            given = read_prompt(request), read_options(request), not request.omit_special_tokens
+            return pb.TokenizeResponse(
+                token_ids=await asyncio.to_thread(self.frontend.tokenize, *given)
+            )
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, grpc_context: Context
+    ) -> pb.DetokenizeResponse:
+        with self._guarded(request, grpc_context):
+            text = await asyncio.to_thread(self.frontend.detokenize, list(request.token_ids))
+            return pb.DetokenizeResponse(text=text)
+
+    async def Status(self, request: pb.StatusRequest, grpc_context: Context) -> pb.StatusResponse:
+        with self._guarded(request, grpc_context):
+            response = pb.StatusResponse()
+            response.status.update(await self.status())
+            return response
+
+    async def Check(
+        self, request: HealthCheckRequest, grpc_context: Context
+    ) -> HealthCheckResponse:
+        with _errors(grpc_context):
+            if request.service not in _SERVICE_NAMES:
+                raise UnknownModelError(f"there is no service {request.service!r:.100}")
+        return await self._health(request.service)
+
+    async def Watch(self, request: HealthCheckRequest) -> AsyncIterator[HealthCheckResponse]:
+        last = None
+        while True:
+            if (health := await self._health(request.service)) != last:
+                yield (last := health)
+            await asyncio.sleep(_WATCH_PERIOD_S)
+
+    async def _health(self, service: str) -> HealthCheckResponse:
+        if service not in _SERVICE_NAMES:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(
+            status="SERVING" if (await self.status())["ready"] else "NOT_SERVING"
+        )
+
+    @contextmanager
+    def _guarded(self, request: Message, context: Context) -> Iterator[None]:
+        with _errors(context):
+            self.api_key.check(dict(context.invocation_metadata()).get("authorization"))
+            check_size(request.ByteSize())
+            yield
+
+
+@contextmanager
+def _errors(context: Context) -> Iterator[None]:
+    """Serve sends the code only if the call also raises. It logs that, so the cause is left out."""
+    try:
+        yield
+    except SpecrayError as error:
+        context.set_code(grpc.StatusCode[error.grpc_code])
+        context.set_details(error.brief)
+        raise SpecrayError(error.code) from None

@@ -1,0 +1,107 @@
+"""Structured output. The matchers live in rank 0, so no mask is ever sent."""
+
+import functools
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specray.errors import InvalidRequestError
+from specray.models.spec import ModelSpec
+
+if TYPE_CHECKING:  # only a request with a grammar loads llguidance
+    from llguidance import LLMatcher, LLTokenizer
+
+_NUM_CACHED = 256
+
+
+class Grammars:
+    """Compiling releases the GIL, so another thread can prepare a grammar while steps go on."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._compile = functools.lru_cache(_NUM_CACHED)(self._compile_anew)
+
+    def prepare(self, grammar: str) -> None:
+        """Raises if the grammar is invalid."""
+        self._compile(grammar)
+
+    def start(self, grammar: str, output_ids: list[int]) -> "Constraint":
+        matcher = self._compile(grammar).deep_copy()
+        matcher.consume_tokens(output_ids)
+        return Constraint(matcher, self._spec)
+
+    def _compile_anew(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)  # which would quote the output
+        matcher = LLMatcher(self._load_tokenizer(), grammar, log_level=0, limits=limits)
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()  # some faults show only now
+        if trial.is_error():
+            raise InvalidRequestError(f"the output's format is invalid: {trial.get_error()}")
+        return matcher
+
+    def _load_tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        from specray.models import hub
+
+        spec = self._spec
+        with self._lock:
+            if self._tokenizer is None:
+                path = hub.fetch_metadata(spec.name, spec.revision) / "tokenizer.json"
+                try:
+                    source = path.read_text(encoding="utf-8").strip()
+                    self._tokenizer = LLTokenizer(source, eos_token=list(spec.eos_ids))
+                except (OSError, ValueError) as error:
+                    raise InvalidRequestError(
+                        f"this model's tokenizer does not support structured output: {error}"
+                    ) from None
+            return self._tokenizer
+
+
+class Constraint:
+    """One request's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", spec: ModelSpec) -> None:
+        self._matcher = matcher
+        self._spec = spec
+
+    @property
+    def error(self) -> str:
+        """A grammar can exceed llguidance's limits in the middle of an answer."""
+        cause = self._matcher.get_error()
+        return cause and f"the output's format could not be followed: {cause}"
+
+    def masks(self, draft: list[int]) -> NDArray[np.uint8]:
+        """One bit for each token, at each position of the draft and at the one after it.
+
+        Rows after a forbidden token are never used, and allow anything.
+        """
+        masks = np.full((len(draft) + 1, -(-self._spec.vocab_size // 8)), 0xFF, np.uint8)
+        num_consumed = 0
+        for row, token in zip(masks, [*draft, None], strict=True):
+            bits = self._matcher.compute_bitmask()[: len(row)].ljust(len(row), b"\0")
+            row[:] = np.frombuffer(bits, np.uint8)
+            if (
+                token is None
+                or token in self._spec.eos_ids
+                or not bits[token // 8] >> token % 8 & 1
+            ):
+                break
+            self._matcher.consume_token(token)
+            num_consumed += 1
+        if num_consumed:
+            self._matcher.rollback(num_consumed)
+        return masks
+
+    def commit(self, token_ids: list[int]) -> list[int]:
+        """Returns the tokens that are now forced."""
+        if not set(token_ids).isdisjoint(self._spec.eos_ids):
+            return []
+        self._matcher.consume_tokens(token_ids)
+        return self._matcher.compute_ff_tokens()

@@ -1,0 +1,87 @@
+"""Every example in the README and the docs, against the test's server and models."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from specray.api.openai.requests import ChatBody, CompletionBody
+from specray.cli import app
+from specray.config import CommandConfig
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.ray
+
+
+def examples(language):
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    found = {
+        f"{page.name}:{number}": block
+        for page in pages
+        for number, block in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+    }
+    return pytest.mark.parametrize("example", found.values(), ids=found)
+
+
+def localise(example, server, tiny):
+    example = example.replace("http://127.0.0.1:8000", server.url)
+    example = example.replace("127.0.0.1:9000", server.grpc_address)
+    return example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny)
+
+
+@examples("python")
+def test_python(example, server, tiny, capsys):
+    exec(localise(example, server, tiny), {"__name__": "__main__"})
+    assert capsys.readouterr().out.strip()
+
+
+@examples("yaml")
+def test_yaml(example):
+    assert CommandConfig(**yaml.safe_load(example)).model_fields_set
+
+
+@examples("sh")
+def test_shell(example, server, tiny, tmp_path):
+    """Clients are run. What would start a server, the tests or a benchmark is only parsed."""
+    for line in filter(None, localise(example, server, tiny).replace("\\\n", "").splitlines()):
+        program, *arguments = shlex.split(line, comments=True)
+        program = Path(program).name
+        if program in ("curl", "grpcurl"):
+            if not shutil.which(program):
+                pytest.skip(f"needs {program}")
+            printed = subprocess.check_output([program, *arguments], timeout=120)
+            assert printed
+            assert b'"error"' not in printed
+        elif program == "specray" and arguments[0] == "serve":
+            command = typer.main.get_command(app).commands["serve"]
+            given = command.make_context("serve", arguments[1:]).params
+            CommandConfig(**{name: value for name, value in given.items() if value})
+        elif program == "specray":
+            (tmp_path / "prompts.jsonl").write_text('{"prompt": "hi"}')
+            command = [sys.executable, "-m", "specray", *arguments, "--max-tokens", "8"]
+            command += [] if "--address" in arguments else ["--address", server.grpc_address]
+            subprocess.run(command, input=b"hi\n", cwd=tmp_path, check=True, timeout=120)
+        elif program == "make":
+            environment = os.environ | {"MAKEFLAGS": ""}
+            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, env=environment)
+        elif program == "python":
+            assert (ROOT / arguments[0]).exists()
+        else:
+            assert program in ("export", "pytest")
+
+
+def test_every_setting_and_request_field_is_documented():
+    for page, models in [("configuration", [CommandConfig]), ("api", [ChatBody, CompletionBody])]:
+        text = (ROOT / f"docs/{page}.md").read_text()
+        assert [
+            name for model in models for name in model.model_fields if f"`{name}" not in text
+        ] == []

@@ -1,0 +1,73 @@
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.core import CounterMetricFamily
+
+from specray import SamplingParams, SpeculationParams
+from specray.serve.metrics import Page
+
+ROOT = Path(__file__).parents[2]
+SAMPLING = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
+
+
+def queries():
+    panels = json.loads((ROOT / "deployments/dashboard.json").read_text())["panels"]
+    (group,) = yaml.safe_load((ROOT / "deployments/alerts.yaml").read_text())["groups"]
+    return [each["expr"] for each in [*group["rules"], *(t for p in panels for t in p["targets"])]]
+
+
+@pytest.mark.ray
+def test_counters_move_by_what_the_response_says(server, client):
+    before = server.metrics()
+    (answer,) = client.generate("count me", SAMPLING, SpeculationParams(proposers=["draft"]))
+    change, stats = server.metrics() - before, answer.speculation
+    assert change["generation_tokens_total"] == 60
+    assert change["prompt_tokens_total"] == answer.usage.prompt_tokens
+    assert change["target_passes_total"] == stats.target_steps
+    assert change["spec_decode_num_draft_tokens_total"] == stats.drafted_tokens
+    assert change["spec_decode_num_proposed_tokens_total"] == stats.drafted_tokens
+    assert change["spec_decode_num_accepted_tokens_total"] == stats.accepted_tokens
+    assert change["spec_decode_num_accepted_tokens_per_pos_total"] == stats.accepted_tokens
+    assert change["time_to_first_token_seconds_count"] == change["request_success_total"] == 1
+    assert change["draft_seconds_total"] > 0 < change["verify_seconds_total"]
+
+
+@pytest.mark.ray
+def test_the_dashboard_the_alerts_and_the_docs_name_what_is_exported(server, client):
+    client.generate("hi", SAMPLING)
+    labels = {sample.name: set(sample.labels) for sample in server.samples()}
+    for query in queries():
+        names = re.findall(r"specray:\w+", query)
+        grouped = {label for by in re.findall(r"by \((.*?)\)", query) for label in by.split(", ")}
+        assert names
+        assert all(grouped <= labels[name] for name in names)
+    documented = set(
+        re.findall(r"^\| `(\w+)`", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
+    )
+    assert documented == {re.sub("^specray:|_(bucket|count|sum)$", "", name) for name in labels}
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus' promtool")
+def test_prometheus_accepts_every_query(tmp_path):
+    expressions = [query.replace("$__rate_interval", "1m") for query in queries()]
+    rules = [{"record": f"query:{i}", "expr": each} for i, each in enumerate(expressions)]
+    (tmp_path / "rules.yaml").write_text(yaml.dump({"groups": [{"name": "all", "rules": rules}]}))
+    files = [tmp_path / "rules.yaml", ROOT / "deployments/alerts.yaml"]
+    subprocess.run(["promtool", "check", "rules", *files], check=True)
+
+
+def test_replicas_share_a_family_and_a_new_one_counts_as_a_restart():
+    def replicas(*names):
+        return {name: [CounterMetricFamily("specray:x", "", 3)] for name in names}
+
+    page = Page('a "model"', 2)
+    page.render(replicas("a", "b"))
+    lines = page.render(replicas("a", "c")).decode().splitlines()
+    assert lines.count("# TYPE specray:x_total counter") == 1
+    assert r'specray:x_total{model_name="a \"model\"",replica="c"} 3.0' in lines
+    assert r'specray:replica_restarts_total{model_name="a \"model\""} 1.0' in lines
