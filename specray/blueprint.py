@@ -68,12 +68,10 @@ class Blueprint:
             "prediction": PredictionProposer(),
             "grammar": ForcedProposer(),
         }
-        drafters = draft_model and Drafters(
-            draft_model,
-            rejection=settings.rejection,
-            stops_early=not on_gpu,
-            drafts_ahead=drafts_ahead and not settings.rejection,
-        )
+        drafters = None
+        if draft_model:
+            ahead = drafts_ahead and not settings.rejection
+            drafters = Drafters(draft_model, settings.rejection, not on_gpu, ahead)
         speculator = Speculator(Planner(costs, self.max_step_s), free, drafters)
         # A CPU's step is so long that the host's time does not count, while a step planned ahead
         # would keep a new request waiting.

@@ -20,6 +20,9 @@ def load_json(text: str | bytes, what: str) -> Any:
     too_deep = InvalidRequestError(f"{what} is nested more than {MAX_NESTING} levels deep")
     try:
         value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{what} is not valid Unicode: it has a lone surrogate") from None
     except ValueError as error:
         raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
     except RecursionError:

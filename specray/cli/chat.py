@@ -66,7 +66,9 @@ def _show(console: Console, stream: Iterable[Completion]) -> str:
             pieces.append(piece)
             times.append(time.perf_counter())
             parts = [(each.text, _STYLES.get(each.source, "")) for each in piece.origins]
-            console.print(Text.assemble(*parts or [(piece.reasoning, "dim"), piece.text]), end="")
+            console.print(
+                Text.assemble(*parts or [(piece.reasoning, "dim"), (piece.text, "")]), end=""
+            )
     if not pieces:
         return ""
     (answer,) = join(pieces)

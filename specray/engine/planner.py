@@ -75,7 +75,7 @@ class Planner:
         eligible = fixed | (_PAYBACK * reading * exposed <= saving)
         if lengths[~eligible].any():
             lengths, rate, _ = self._best_depth(model, free, fixed, eligible, load, exposed)
-        floors = self._floors(np.count_nonzero(lengths), rate, load, exposed)
+        floors = self._floors(int(np.count_nonzero(lengths)), rate, load, exposed)
         return Drafting(lengths.tolist(), self.drafting_seconds(lengths, load), floors)
 
     def admit(

@@ -14,12 +14,12 @@ from specray.models import hub
 from specray.models.spec import ModelSpec
 
 
-def _attention_bias(config: Any) -> dict[str, bool]:
+def _attention_bias(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
 
 
 # By architecture: its model_type, and how it differs from the plainest decoder.
-FAMILIES: dict[str, tuple[str, Callable[[Any], dict[str, bool]]]] = {
+FAMILIES: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     "LlamaForCausalLM": ("llama", lambda c: {**_attention_bias(c), "mlp_bias": c.mlp_bias}),
     "MistralForCausalLM": ("mistral", lambda c: {}),
     "Qwen2ForCausalLM": ("qwen2", lambda c: {"qkv_bias": True}),
@@ -83,7 +83,7 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
     )
 
 
-def _find_family(raw: dict[str, Any]) -> Callable[[Any], dict[str, bool]]:
+def _find_family(raw: dict[str, Any]) -> Callable[[Any], dict[str, Any]]:
     named = raw.get("architectures")
     for architecture, (model_type, traits) in FAMILIES.items():
         if raw.get("model_type") == model_type and (not named or architecture in named):

@@ -55,7 +55,7 @@ def bind(config: ServeConfig, blueprint: Blueprint, placement: Placement) -> ser
     settings = GatewaySettings(
         config.served_model_name or config.model,
         config.profiles,
-        ApiKey(config.api_key and config.api_key.get_secret_value()),
+        ApiKey(config.api_key.get_secret_value() if config.api_key else None),
         config.num_replicas,
         config.max_queued_requests,
     )

@@ -16,10 +16,6 @@ from specray.api.proto import inference_pb2 as pb
 from specray.api.proto.convert import read_options, read_prompt, read_request, write_response
 from specray.errors import SpecrayError, UnknownModelError
 
-SERVICERS = [
-    "specray.api.proto.inference_pb2_grpc.add_InferenceServicer_to_server",
-    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
-]
 _SERVICE_NAMES = ("", "specray.v1.Inference")
 _WATCH_PERIOD_S = 1.0
 

@@ -19,11 +19,11 @@ from specray.errors import ConfigError, SpecrayError
 from specray.models import hub
 from specray.serve import loopback
 from specray.serve.app import bind, make_blueprint
-from specray.serve.grpc_methods import SERVICERS
 from specray.serve.local import local_ray
 from specray.serve.placement import Placement
 
 _APP_NAME = "specray"
+_SERVICERS = ["specray.serve.proxy.add_servicers"]
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ def _deployed(application: serve.Application, config: CommandConfig) -> Iterator
     try:
         serve.start(
             http_options=HTTPOptions(host=config.host, port=config.port),
-            grpc_options=gRPCOptions(port=config.grpc_port, grpc_servicer_functions=SERVICERS),
+            grpc_options=gRPCOptions(port=config.grpc_port, grpc_servicer_functions=_SERVICERS),
             logging_config={"log_level": "WARNING", "enable_access_log": False},
         )
         try:

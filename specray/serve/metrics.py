@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -110,7 +111,7 @@ class Meter:
         self, engine: Engine, counters: Mapping[str, tuple[float, str]]
     ) -> Iterator[Metric]:
         """`counters` are the Router's own: each name's value and meaning."""
-        counts = {
+        counts: dict[str, Mapping[Any, int]] = {
             **self._counts,
             "spec_decode_num_proposed_tokens": dict(engine.speculator.num_proposed),
         }

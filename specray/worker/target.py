@@ -5,9 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from specray.engine.messages import Chunk, Logprob, Plan, Verdict
+from specray.engine.messages import Chunk, Distribution, Logprob, Plan, Verdict
 from specray.worker.batch import Segment
 from specray.worker.grammar import Constraint, Grammars
 from specray.worker.logprobs import report_logprobs
@@ -114,7 +115,8 @@ class Target:
         self, logits: Tensor, rows: Rows, chunks: list[Chunk]
     ) -> tuple[list[int], dict[int, Logprob]]:
         """Each row's token, and by row, the log-probabilities that are wanted."""
-        drafted, masks = {}, {}
+        drafted: dict[int, tuple[int, Distribution]] = {}
+        masks: dict[int, NDArray[np.uint8]] = {}
         for index, chunk in enumerate(chunks):
             draft = chunk.draft.token_ids if chunk.draft else []
             if chunk.draft and chunk.draft.distributions:

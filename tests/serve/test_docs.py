@@ -60,7 +60,7 @@ def test_shell(example, server, tiny, tmp_path):
                 pytest.skip(f"needs {program}")
             printed = subprocess.check_output([program, *arguments], timeout=120)
             assert printed
-            assert b'"error"' not in printed
+            assert b'"error":' not in printed
         elif program == "specray" and arguments[0] == "serve":
             command = typer.main.get_command(app).commands["serve"]
             given = command.make_context("serve", arguments[1:]).params

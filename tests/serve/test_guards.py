@@ -23,6 +23,7 @@ pytestmark = pytest.mark.ray
 KEY = "the-test-servers-key"
 AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 SHORT = SamplingParams(max_tokens=2)
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 NUM_LONG = 4000  # tokens; seconds of work
 
 
@@ -44,7 +45,7 @@ def held(server):
 @contextlib.contextmanager
 def connection(server, protocol, streams, prompt="a"):
     """A long request, whose client reads nothing and vanishes at the end of the block."""
-    sampling = {"ignore_eos": True, "max_tokens": NUM_LONG}
+    sampling = {"ignore_eos": True, "max_tokens": NUM_LONG, "logprobs": 20}
     if protocol == "http":
         body = json.dumps({"prompt": prompt, "stream": streams, **sampling})
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
@@ -52,7 +53,7 @@ def connection(server, protocol, streams, prompt="a"):
             peer.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             yield
         return
-    with grpc.insecure_channel(server.grpc_address) as channel:
+    with grpc.insecure_channel(server.grpc_address, SMALL_WINDOW) as channel:
         stub = InferenceStub(channel)
         method = stub.GenerateStream if streams else stub.Generate.future
         call = method(
@@ -83,6 +84,18 @@ def test_a_client_that_vanishes_leaves_nothing_in_target_or_draft(
     wait_for(lambda: not any(held(guarded)), 2, "nothing held")
     generated = (guarded.metrics() - before)["generation_tokens_total"]
     assert generated < (1 if phase == "prefill" else NUM_LONG)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_client_that_has_stopped_reading_holds_up_nothing_and_can_still_vanish(guarded, protocol):
+    def generated():
+        return (guarded.metrics() - before)["generation_tokens_total"]
+
+    before = guarded.metrics()
+    with connection(guarded, protocol, True):
+        wait_for(lambda: generated() > 600, 60, "more than its window holds")
+    wait_for(lambda: not any(held(guarded)), 30, "nothing held")
+    assert generated() < NUM_LONG
 
 
 def test_a_deadline_reaches_the_engine(guarded):

@@ -42,10 +42,9 @@ def test_the_dashboard_the_alerts_and_the_docs_name_what_is_exported(server, cli
     client.generate("hi", SAMPLING)
     labels = {sample.name: set(sample.labels) for sample in server.samples()}
     for query in queries():
-        names = re.findall(r"specray:\w+", query)
-        grouped = {label for by in re.findall(r"by \((.*?)\)", query) for label in by.split(", ")}
-        assert names
-        assert all(grouped <= labels[name] for name in names)
+        assert set() < set(re.findall(r"specray:\w+", query)) <= labels.keys()
+        for by, name in re.findall(r"by \((.*?)\)\(rate\((specray:\w+)", query):
+            assert set(by.split(", ")) <= labels[name]
     documented = set(
         re.findall(r"^\| `(\w+)`", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
     )

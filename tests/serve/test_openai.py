@@ -100,7 +100,7 @@ def test_an_unknown_model_is_not_found(api):
         ("completions", '{"prompt": "a", "temperature": NaN}', "temperature"),
         ("completions", '{"prompt": "a", "temprature": 1}', "did you mean temperature"),
         ("completions", '{"prompt": "a", "best_of": 2}', "best_of is not supported"),
-        ("completions", '{"prompt": "\\ud800"}', "prompt"),
+        ("completions", '{"prompt": "\\ud800"}', "lone surrogate"),
         ("completions", '{"prompt": "a", "min_tokens": 17}', "exceeds max_tokens"),
         ("completions", '{"prompt": "a", "speculation": {"num_tokens": 99}}', "num_tokens"),
         ("completions", '{"stream": true, "prompt": "' + "a" * 600 + '"}', "601 tokens"),
