@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -141,7 +142,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _key(name: str) -> str:
-    return name.strip().lower()
+    return " ".join(unicodedata.normalize("NFKC", name).lower().split()).rstrip(".")
 
 
 def _sample(line: int, row: Any) -> Sample:
@@ -159,7 +160,7 @@ def _sample(line: int, row: Any) -> Sample:
     if key in _PROMPT_KEYS[:3] and isinstance(prompt, str) and prompt.lstrip().startswith("["):
         prompt = json.loads(prompt)  # a list, in a cell
     task = next((fields[key] for key in _TASK_KEYS if fields.get(key) is not None), "")
-    return Sample(line, " ".join(str(task).lower().split()) or DEFAULT_TASK, _messages(prompt))
+    return Sample(line, _key(str(task)) or DEFAULT_TASK, _messages(prompt))
 
 
 def _messages(prompt: Any) -> list[dict[str, str]]:

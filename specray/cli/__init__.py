@@ -1,5 +1,6 @@
 """The `specray` command."""
 
+import io
 import sys
 
 import typer
@@ -21,6 +22,8 @@ app.command()(advise)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model says more than an ASCII locale can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="specray")
     except SpecrayError as error:

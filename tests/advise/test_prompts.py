@@ -52,7 +52,7 @@ def test_each_shape_reads_as_lines_and_as_an_array(tmp_path, shape):
         CSV.replace("\n", "\r\n"),
         CSV.replace("\nqa", "\n\n,\nqa"),
         'sep=;\nTASK; Prompt \ncode;"Sort a list, café; twice"\nqa;Why?',
-        "Our prompts\n\nPrompt\tTask\t\nSort a list, café; twice\tCode\t\nWhy?\tqa\t\n",
+        "Our prompts\n\nPrompt\tTask\t\nSort a list, café; twice\tCode\t\nWhy?\tQa.\t\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
