@@ -7,6 +7,7 @@ import logging
 import random
 import threading
 import time
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -35,8 +36,9 @@ ARMS = {
 
 
 class Assumed(CostCurve):
-    def observe(self, passes: object, context: int, seconds: float) -> None:
-        pass
+    def observe(self, passes: Sequence[int], context: int, seconds: float) -> None:
+        """Does the work of learning, but is told what it already believes."""
+        super().observe(passes, context, self._profiled[0] * len(passes))
 
 
 class FreeWorker:

@@ -1,6 +1,9 @@
 """What a model's pass costs on the running hardware."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 # An error first moves the whole curve, as when a neighbour takes the memory's bandwidth, and only
 # slowly its shape. That drifts back, or a size that once seemed dear would never be tried again.
 _SCALE_RATE, _SHAPE_RATE, _SHAPE_MEMORY = 0.15, 0.05, 0.998
+_REFRESH_PERIOD = 4  # observations; the host's time counts
 _FAR = 1e9
 
 
@@ -28,24 +32,30 @@ class CostCurve:
         self._staircase = staircase
         self._log_shape = np.zeros(len(sizes))
         self._scale = 1.0
+        self._num_observed = 0
+        # An observation corrects the size whose borders it falls between.
+        self._borders = [low if staircase else (low + high) / 2 for low, high in pairwise(sizes)]
         self._refresh()
 
-    def __call__(self, num_tokens: ArrayLike, context: ArrayLike = 0) -> NDArray[np.float64]:
+    def __call__(self, num_tokens: ArrayLike, context: Any = 0) -> NDArray[np.float64]:
         if self._staircase:
-            step = self._sizes[np.searchsorted(self._sizes, num_tokens)]
+            step = self._sizes[self._sizes.searchsorted(num_tokens)]
             num_tokens = np.where(step < _FAR, step, num_tokens)
         seconds = np.interp(np.asarray(num_tokens), self._sizes, self._seconds)
-        return np.asarray(self._scale * (seconds + self._per_context_token * np.asarray(context)))
+        return np.asarray(self._scale * (seconds + self._per_context_token * context))
 
     def observe(self, passes: Sequence[int], context: int, seconds: float) -> None:
         """These passes, each of that many tokens, took `seconds` together."""
         ratio = seconds / float(self(passes, context).sum())
-        error = np.log(min(max(ratio, 0.5), 2.0))  # one stall must not upset the curve
-        self._scale *= float(np.exp(_SCALE_RATE * error))
+        error = math.log(min(max(ratio, 0.5), 2.0))  # one stall must not upset the curve
+        self._scale *= math.exp(_SCALE_RATE * error)
         self._log_shape *= _SHAPE_MEMORY
-        nearest = np.abs(np.log(self._sizes[:-1] / (sum(passes) / len(passes)))).argmin()
-        self._log_shape[nearest] += _SHAPE_RATE * error
-        self._refresh()
+        self._log_shape[bisect_left(self._borders, sum(passes) / len(passes))] += (
+            _SHAPE_RATE * error
+        )
+        self._num_observed += 1
+        if self._num_observed % _REFRESH_PERIOD == 0:
+            self._refresh()
 
     def describe(self) -> dict[str, Any]:
         """Plain data for /status, and the keywords of an equal curve."""

@@ -4,6 +4,7 @@ A draft token's *survival* is the chance that it and all before it are accepted,
 verifying it is worth.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,8 +42,19 @@ class Prospect(NamedTuple):
 
 class Drafting(NamedTuple):
     lengths: list[int]  # for each prospect, the tokens to order from the draft model
-    seconds: float  # that they should take
     floors: list[float]  # the worth that a request's next token needs, to be drafted as its n-th
+
+
+class _Choice(NamedTuple):
+    lengths: list[int]
+    rate: float  # expected tokens per second
+
+
+class _Passes(NamedTuple):
+    """Drafts that are yet to be made."""
+
+    modelled: NDArray[np.bool_]  # [requests] whether it takes the draft model
+    by_token: Floats  # [requests, longest draft] seconds
 
 
 class Planner:
@@ -55,35 +67,43 @@ class Planner:
 
         `exposed` is the share of drafting that is not hidden behind the previous verification.
         """
-        if not any(each.chance for each in prospects):
-            return Drafting([0] * len(prospects), 0.0, [])
-        assert self.costs.draft
-        fixed = np.array([each.fixed for each in prospects])
-        limits = np.array([each.limit for each in prospects])
-        width = max(limits.max(), MAX_DEPTH)
-        free = _survivals([each.free for each in prospects], width)
-        steps = np.arange(1, width + 1)
-        model = np.array([[each.chance] for each in prospects]) ** steps * (
-            steps <= limits[:, None]
-        )
-        eligible = np.ones(len(prospects), dtype=bool)
-        lengths, rate, rate_without = self._best_depth(model, free, fixed, eligible, load, exposed)
+        offers = [
+            [each.chance] * (each.limit if each.fixed else min(each.limit, MAX_DEPTH))
+            for each in prospects
+        ]
+        better = [
+            each.chance > 0 and (not each.free or worth(offer) > worth(each.free[: len(offer)]))
+            for each, offer in zip(prospects, offers, strict=True)
+        ]
+        settled = [use and each.fixed for use, each in zip(better, prospects, strict=True)]
+        if better == settled:
+            return Drafting(
+                [each.limit * use for each, use in zip(prospects, settled, strict=True)], []
+            )
 
+        without = self._weigh(prospects, offers, settled, load, exposed)
+        best = self._weigh(prospects, offers, better, load, exposed)
         # Reading what it has missed must pay for itself before the request ends.
-        saving = (1 / rate_without - 1 / rate) * np.array([each.remaining for each in prospects])
-        reading = self.reading_seconds(np.array([each.lag for each in prospects]))
-        eligible = fixed | (_PAYBACK * reading * exposed <= saving)
-        if lengths[~eligible].any():
-            lengths, rate, _ = self._best_depth(model, free, fixed, eligible, load, exposed)
-        floors = self._floors(int(np.count_nonzero(lengths)), rate, load, exposed)
-        return Drafting(lengths.tolist(), self.drafting_seconds(lengths, load), floors)
+        saving_s = 1 / without.rate - 1 / best.rate
+        reading_s = (
+            _PAYBACK * exposed * self.reading_seconds([each.lag for each in prospects])
+        ).tolist()
+        repaying = [
+            use and (each.fixed or seconds <= saving_s * each.remaining)
+            for use, each, seconds in zip(better, prospects, reading_s, strict=True)
+        ]
+        if repaying != better and saving_s > 0:
+            best = self._weigh(prospects, offers, repaying, load, exposed)
+        lengths, rate = best if best.rate > without.rate else without
+        return Drafting(lengths, self._floors(sum(map(bool, lengths)), rate, load, exposed))
 
     def admit(
         self, chances: Sequence[Sequence[float]], fixed: Sequence[bool], load: Load, spent_s: float
     ) -> list[int]:
         """How many tokens of each draft to verify, once drafting has taken `spent_s`."""
-        survivals = _survivals(chances, max(map(len, chances)))
-        return list(self._admit(survivals, np.array(fixed), load, spent_s)[0].tolist())
+        if all(fixed):
+            return list(map(len, chances))
+        return self._choose(_survivals(chances), fixed, load, spent_s).lengths
 
     def branches(self, lengths: Sequence[int], num_verified: int, load: Load) -> int:
         """How many outcomes per request a drafter can prepare for while the target verifies."""
@@ -102,75 +122,119 @@ class Planner:
         seconds = spent_s + self.costs.verify(np.arange(1, most + 1), context)
         return int((seconds <= self._max_step_s).sum())
 
-    def drafting_seconds(self, lengths: NDArray[np.int64], load: Load) -> float:
-        assert self.costs.draft
-        rows = (lengths[:, None] > np.arange(lengths.max())).sum(axis=0)
-        return float(self.costs.draft(rows, load.context / load.num_tokens * rows).sum())
+    def drafting_seconds(self, lengths: Sequence[int], load: Load) -> float:
+        return float(self._pass_seconds(np.array(count_rows(lengths)), load).sum())
 
-    def reading_seconds(self, num_tokens: NDArray[np.int64] | int) -> Floats:
-        """What catching up adds to a draft's first pass."""
+    def reading_seconds(self, num_tokens: Sequence[int]) -> Floats:
+        """What catching up on each of these counts adds to a draft's first pass."""
         assert self.costs.draft
-        return self.costs.draft(np.maximum(num_tokens, 1)) - self.costs.draft(1)
+        seconds = self.costs.draft([1, *num_tokens])
+        return np.asarray(seconds[1:] - seconds[0])
 
-    def _best_depth(
+    def _pass_seconds(self, rows: NDArray[np.int64], load: Load) -> Floats:
+        assert self.costs.draft
+        return self.costs.draft(rows, load.context / load.num_tokens * rows)
+
+    def _weigh(
         self,
-        model: Floats,
-        free: Floats,
-        fixed: NDArray[np.bool_],
-        eligible: NDArray[np.bool_],
+        prospects: Sequence[Prospect],
+        offers: list[list[float]],
+        uses_model: list[bool],
         load: Load,
         exposed: float,
-    ) -> tuple[NDArray[np.int64], float, float]:
-        """The best lengths to order, their rate, and the rate with none but the fixed ones."""
-        best_lengths, rates = np.zeros(len(model), dtype=np.int64), [0.0]
-        for depth in range(MAX_DEPTH + 1 if (eligible & ~fixed).any() else 1):
-            within = fixed[:, None] | (np.arange(model.shape[1]) < depth)
-            drafted = model * within
-            uses_model = eligible & (drafted.sum(axis=1) > (free * within).sum(axis=1))
-            survivals = np.where(uses_model[:, None], drafted, free)
-            guess = self.drafting_seconds(np.count_nonzero(drafted, axis=1) * uses_model, load)
-            admitted, gain, verify_s = self._admit(survivals, fixed, load, guess * exposed)
-            lengths = admitted * uses_model  # what would not be verified is not drafted
-            seconds = verify_s + self.drafting_seconds(lengths, load) * exposed
-            if gain / seconds > max(rates) and (not depth or seconds <= self._max_step_s):
-                best_lengths = lengths
-                rates.append(gain / seconds)
-            elif depth > 1 and uses_model.any():
-                break  # each further pass is worth less than this one
-        return best_lengths, rates[-1], rates[1]
+    ) -> _Choice:
+        """The lengths to order and the rate, if these use the draft model and the rest do not."""
+        survivals = _survivals(
+            [
+                offer if use else each.free
+                for each, offer, use in zip(prospects, offers, uses_model, strict=True)
+            ]
+        )
+        fixed, passes = [each.fixed for each in prospects], None
+        if any(uses_model):
+            # A token costs what one more row adds to its pass. The likeliest request is admitted
+            # first, so it bears each pass's fixed cost.
+            turn = sorted(range(len(fixed)), key=lambda i: (not fixed[i], -prospects[i].chance))
+            drafted = (survivals[turn] > 0) & np.array(uses_model)[turn, None]
+            by_rows = self._pass_seconds(np.arange(len(fixed) + 1), load)
+            by_rows[0] = 0
+            seconds = np.empty_like(survivals)
+            seconds[turn] = exposed * drafted * (by_rows[1:] - by_rows[:-1])[drafted.cumsum(0) - 1]
+            passes = _Passes(np.array(uses_model), seconds)
+        lengths, rate = self._choose(survivals, fixed, load, 0.0, passes)
+        return _Choice(
+            [length * use for length, use in zip(lengths, uses_model, strict=True)], rate
+        )
 
-    def _admit(
-        self, survivals: Floats, fixed: NDArray[np.bool_], load: Load, draft_s: float
-    ) -> tuple[NDArray[np.int64], float, float]:
-        """Take tokens by falling survival. Returns the lengths, expected tokens and verify time."""
-        forced = survivals * fixed[:, None]
-        optional = (survivals - forced).ravel()
-        ranking = np.argsort(-optional, kind="stable")[: np.count_nonzero(optional)]
-        gains = load.num_tokens + forced.sum() + np.append(0, optional[ranking].cumsum())
-        sizes = load.num_tokens + np.count_nonzero(forced) + np.arange(len(gains))
-        verify_s = self.costs.verify(sizes, load.context)
-        rates = gains / (draft_s + verify_s)
-        rates[1:] *= _CAUTION * (draft_s + verify_s[1:] <= self._max_step_s)
-        count = rates.argmax()
-        lengths = np.bincount(ranking[:count] // max(survivals.shape[1], 1), minlength=len(fixed))
-        return lengths + np.count_nonzero(forced, axis=1), gains[count], verify_s[count]
+    def _choose(
+        self,
+        survivals: Floats,
+        fixed: Sequence[bool],
+        load: Load,
+        spent_s: float,
+        passes: _Passes | None = None,
+    ) -> _Choice:
+        """Take tokens by falling survival, for as long as that raises the rate."""
+        is_fixed = np.array(fixed)
+        optional = (survivals * ~is_fixed[:, None]).ravel()
+        ranking = (-optional).argsort(kind="stable")[: np.count_nonzero(optional)]
+        owners = ranking // survivals.shape[1]
+        lengths = (survivals > 0).sum(axis=1) * is_fixed
+        # A row for each cap on the draft model's passes, and a column for each token that is added.
+        taken = np.ones((1, len(ranking)), dtype=bool)
+        if passes is not None:
+            depths = np.where(passes.modelled[owners], ranking % survivals.shape[1], -1)
+            taken = depths < np.arange(1, MAX_DEPTH + 1)[:, None]
+        sizes = _running_total(load.num_tokens + lengths.sum(), taken)
+        sure = load.num_tokens + survivals[is_fixed].sum()
+        seconds = self.costs.verify(sizes, load.context) + spent_s
+        if passes is not None:
+            each_s = passes.by_token
+            seconds += _running_total(each_s[is_fixed].sum(), taken * each_s.ravel()[ranking])
+        rates = _running_total(sure, taken * optional[ranking]) / seconds
+        rates[sizes > sizes[0, 0]] *= _CAUTION
+        rates[:, 1:] *= seconds[:, 1:] <= self._max_step_s
+        cap, count = divmod(int(rates.argmax()), rates.shape[1])
+        lengths += np.bincount(owners[:count][taken[cap, :count]], minlength=len(fixed))
+        return _Choice(lengths.tolist(), float(rates[cap, count]))
 
     def _floors(self, num_drafting: int, rate: float, load: Load, exposed: float) -> list[float]:
         """A token is worth drafting if it yields more than its time would at the usual rate."""
         if not num_drafting:
             return []
-        pass_s = self.drafting_seconds(np.ones(num_drafting, dtype=np.int64), load) * exposed
+        pass_s = self._pass_seconds(np.array(num_drafting), load) * exposed
         depths = np.arange(MAX_DEPTH + 1)
         sizes = load.num_tokens + num_drafting * depths
         seconds = pass_s * depths + self.costs.verify(sizes, load.context)
-        floors = rate * np.diff(seconds) / num_drafting
+        floors = (seconds[1:] - seconds[:-1]) * (rate / num_drafting)
         return list(floors[seconds[1:] <= self._max_step_s].tolist())
 
 
-def _survivals(chances: Sequence[Sequence[float]], width: int) -> Floats:
-    """[requests, width], with zeros past each draft's end."""
-    padded = np.zeros((len(chances), width))
-    for row, values in zip(padded, chances, strict=True):
+def worth(chances: Sequence[float]) -> float:
+    """The expected number of accepted tokens."""
+    total = 0.0
+    for chance in reversed(chances):
+        total = chance * (1 + total)
+    return total
+
+
+def count_rows(lengths: Sequence[int]) -> list[int]:
+    """How many requests each pass of the draft model has."""
+    ranked = sorted(lengths)
+    return [len(ranked) - bisect_right(ranked, step) for step in range(ranked[-1])]
+
+
+def _survivals(chances: Sequence[Sequence[float]]) -> Floats:
+    """[requests, longest draft], with zeros past each draft's end."""
+    padded = np.zeros((len(chances), max(1, *map(len, chances))))
+    for row, values in enumerate(chances):
         if values:
-            row[: len(values)] = values
+            padded[row, : len(values)] = values
     return padded.cumprod(axis=1)
+
+
+def _running_total(first: float, rest: NDArray[np.generic]) -> Floats:
+    """Along each row, with a column for `first` alone."""
+    totals = np.empty((len(rest), rest.shape[1] + 1))
+    totals[:, 0], totals[:, 1:] = first, rest
+    return totals.cumsum(axis=1)

@@ -5,10 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from specray.engine.messages import Draft
-from specray.engine.planner import Drafting, Load, Planner, Prospect
+from specray.engine.planner import Drafting, Load, Planner, Prospect, count_rows, worth
 from specray.engine.proposers import FreeProposer, ModelProposer, Order
 from specray.engine.request import Request
 from specray.engine.track_record import TrackRecord
@@ -44,6 +42,11 @@ class _Offer:
     @property
     def fixed(self) -> bool:
         return self.request.job.speculation.num_tokens is not None
+
+    @property
+    def has_choice(self) -> bool:
+        """With one proposer and a fixed length, there is nothing to weigh or to learn."""
+        return not self.fixed or len(self.request.job.speculation.proposers) > 1
 
 
 class Speculator:
@@ -120,7 +123,7 @@ class Speculator:
     def learn(self, ended: list[Request], seconds: float) -> None:
         """After each step's commit."""
         for offer in self._offers:
-            for draft in offer.drafts:
+            for draft in offer.drafts if offer.has_choice else ():
                 self._record.grade(offer.request, draft)
         for request in ended:
             self._record.note_ending(request)
@@ -142,7 +145,7 @@ class Speculator:
             profile = offer.request.job.speculation.profile
             self.num_proposed[profile, draft.proposer] += len(draft.token_ids)
             chances = self._record.chances(offer.request, draft)
-            if preferred or _worth(chances) > _worth(offer.chances):
+            if preferred or not offer.best or worth(chances) > worth(offer.chances):
                 offer.best, offer.chances = draft, chances
 
     def _admit(self, offers: list[_Offer], load: Load) -> list[Draft]:
@@ -151,7 +154,7 @@ class Speculator:
             [each.chances for each in offers], sized, load, self.drafting_s
         )
         return [
-            offer.best.first(length)._replace(confidences=())
+            offer.best.first(length)
             for offer, length in zip(offers, lengths, strict=True)
             if offer.best and length
         ]
@@ -176,8 +179,10 @@ class Speculator:
             return
 
         lags = [each.lag for each, o in zip(prospects, offers, strict=True) if o.request in orders]
-        planned_s = self.planner.drafting_seconds(np.array([o[0] for o in orders.values()]), load)
-        planned_s += float(self.planner.reading_seconds(sum(lags)))
+        planned_s = self.planner.drafting_seconds(
+            [order.num_tokens for order in orders.values()], load
+        )
+        planned_s += float(self.planner.reading_seconds([sum(lags)])[0])
         start = self.clock()
         drafts = model.propose(orders, _PATIENCE * planned_s + grace_s)
         if len(drafts) == len(orders) and min(lags) > 0 and max(lags) <= _MAX_AUTO_LEN + 1:
@@ -220,8 +225,8 @@ class Speculator:
             return {}
         index = min(able, key=lambda index: prospects[index].lag)
         length, verify = min(_PROBE_LEN, offers[index].limit), self.planner.costs.verify
-        seconds = self.planner.drafting_seconds(np.array([length]), load)
-        seconds += float(self.planner.reading_seconds(prospects[index].lag))
+        seconds = self.planner.drafting_seconds([length], load)
+        seconds += float(self.planner.reading_seconds([prospects[index].lag])[0])
         seconds += float(verify(load.num_tokens + 1) - verify(load.num_tokens))
         if seconds > self._probe_credit_s:
             return {}
@@ -248,8 +253,7 @@ class Speculator:
 
     def _note_drafting_time(self, drafts: list[Draft], load: Load, seconds: float) -> None:
         assert self.planner.costs.draft
-        lengths = [len(draft.token_ids) for draft in drafts]
-        passes = [sum(length > step for length in lengths) for step in range(max(lengths))]
+        passes = count_rows([len(draft.token_ids) for draft in drafts])
         self.planner.costs.draft.observe(
             passes, load.context * passes[0] // load.num_tokens, seconds
         )
@@ -260,11 +264,3 @@ def _limit(request: Request) -> int:
     speculation = request.job.speculation
     length = _MAX_AUTO_LEN if speculation.num_tokens is None else speculation.num_tokens
     return max(0, min(length, request.max_draft_len)) if speculation.proposers else 0
-
-
-def _worth(chances: list[float]) -> float:
-    """The expected number of accepted tokens."""
-    total = 0.0
-    for chance in reversed(chances):
-        total = chance * (1 + total)
-    return total
