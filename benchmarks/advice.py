@@ -1,13 +1,12 @@
 """The speed-up that `specray advise` predicts, against the one measured on other prompts.
 
-python benchmarks/advice.py PATH/TO/question.jsonl
+python -m benchmarks.advice PATH/TO/question.jsonl
 """
 
 import argparse
 from pathlib import Path
 
-from harness import PLAIN, read_spec_bench, serving, timed
-
+from benchmarks.harness import PLAIN, read_spec_bench, serving, timed
 from specray import SamplingParams, SpeculationParams
 from specray.advise.prompts import Sample
 from specray.advise.study import study

@@ -1,6 +1,6 @@
 """Drafting ahead, with target and drafter pinned to a core each, against the same without it.
 
-python benchmarks/ahead.py PATH/TO/question.jsonl
+python -m benchmarks.ahead PATH/TO/question.jsonl
 """
 
 import argparse
@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import psutil
-from harness import read_spec_bench, serving, timed
 
+from benchmarks.harness import read_spec_bench, serving, timed
 from specray import Client, SamplingParams, SpeculationParams
 
 # One core reads a long prompt too slowly for a short benchmark.

@@ -1,6 +1,6 @@
 """`auto` against plain decoding at several loads, and against fixed settings for one request.
 
-    python benchmarks/auto.py PATH/TO/question.jsonl
+    python -m benchmarks.auto PATH/TO/question.jsonl
 
 Rates are whole requests' tokens over their whole time. The target has the prompts cached; against
 plain decoding the drafter does not, so reading them is part of what `auto` pays.
@@ -16,9 +16,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from harness import PLAIN, Chat, Served, read_spec_bench, serving
 from safetensors.torch import load_file, save_file
 
+from benchmarks.harness import PLAIN, Chat, Served, read_spec_bench, serving
 from specray import Client, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_DRAFT_MODEL
 from specray.models import hub

@@ -3,7 +3,7 @@
 The weights are random, at Llama-3-8B's and Llama-3.2-1B's shapes, so this needs neither Ray nor a
 download. A step is timed whole: planning its input, the graph, sampling, and the wait at its end.
 
-    python benchmarks/gpu.py
+    python -m benchmarks.gpu
 """
 
 import argparse
@@ -13,8 +13,8 @@ from dataclasses import replace
 from statistics import median
 
 import torch
-from synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY, make_runner
 
+from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY, make_runner
 from specray.engine.messages import Admission, Chunk, Draft, DraftOrder, DraftPlan, Plan, Sampling
 from specray.models.spec import ModelSpec
 from specray.proposers.drafter import Drafter

@@ -1,6 +1,6 @@
 """The host's time per step: the real engine, channels and actors around a model that costs nothing.
 
-python benchmarks/host.py
+python -m benchmarks.host
 """
 
 import logging
@@ -44,23 +44,26 @@ class Assumed(CostCurve):
 class FreeWorker:
     """As a rank it accepts every draft. All its tokens are random, so lookup finds little."""
 
+    def __init__(self) -> None:
+        self._lengths: dict[int, int] = {}
+
     def listen(self, drafts: bool, replies: bool) -> Endpoint:
-        listener, self._lengths = Listener("127.0.0.1"), {}
-        serving = (self._draft, DraftPlan) if drafts else (self._verify, Plan)
+        listener = Listener("127.0.0.1")
+        serving = (self.draft, DraftPlan) if drafts else (self.verify, Plan)
         threading.Thread(target=listener.serve, args=(*serving, replies), daemon=True).start()
         return listener.endpoint
 
     def echo(self) -> None:
         pass
 
-    def _verify(self, plan: Plan) -> list[Verdict]:
+    def verify(self, plan: Plan) -> list[Verdict]:
         return [
             Verdict(chunk.lease, [*(chunk.draft.token_ids if chunk.draft else ()), *_random(1)], [])
             for chunk in plan.chunks
             if chunk.samples
         ]
 
-    def _draft(self, plan: DraftPlan) -> list[Draft]:
+    def draft(self, plan: DraftPlan) -> list[Draft]:
         self._lengths |= {each.lease: len(each.token_ids) for each in plan.admitted}
         for order in plan.orders:
             self._lengths[order.lease] += len(order.new_token_ids)
@@ -81,14 +84,18 @@ def milliseconds(step: Any) -> str:
     return f"{median(times):.2f} ms (p99 {sorted(times)[len(times) * 99 // 100]:.2f})"
 
 
-def busy_engine(target: Any, drafter: Any, num_requests: int, speculation: Speculation) -> Engine:
+def make_engine(target: Any, drafter: Any, num_requests: int) -> Engine:
     draft_model = DraftModelProposer(MAX_LEN, 16)
     draft_model.attach(0, drafter)
     # The planner has to believe in a model worth drafting for.
     costs = Costs(Assumed([1, 256], [0.02, 0.025]), Assumed([1, 256], [0.001, 0.002]))
     speculator = Speculator(Planner(costs), {"lookup": LookupProposer()}, Drafters(draft_model))
     scheduler = Scheduler(BlockPool(num_requests * MAX_LEN // 8, 16), num_requests, 2048)
-    engine = Engine(scheduler, speculator, target, MAX_LEN)
+    return Engine(scheduler, speculator, target, MAX_LEN)
+
+
+def busy_engine(target: Any, drafter: Any, num_requests: int, speculation: Speculation) -> Engine:
+    engine = make_engine(target, drafter, num_requests)
     for i in range(num_requests):
         engine.add(Job(str(i), [i] * PROMPT_LEN, MAX_LEN, speculation=speculation))
     while len(engine.step()) < num_requests:

@@ -1,12 +1,11 @@
 """A small edit to a 60-line file, with the file as the prediction, against plain decoding.
 
-python benchmarks/prediction.py
+python -m benchmarks.prediction
 """
 
 import difflib
 
-from harness import PLAIN, serving, timed
-
+from benchmarks.harness import PLAIN, serving, timed
 from specray import SamplingParams
 
 FILE = """\

@@ -1,6 +1,6 @@
 """Records, for the simulator, how the default drafter fares at each position of greedy answers.
 
-    python benchmarks/record_traces.py PATH/TO/question.jsonl
+    python -m benchmarks.record_traces PATH/TO/question.jsonl
 
 The file holds numbers only: each position's confidence, negative where the guess was wrong.
 """
@@ -9,8 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
-from harness import read_spec_bench
-
+from benchmarks.harness import read_spec_bench
 from specray import LLM, SamplingParams
 from specray.api.options import Options
 from specray.engine.messages import Admission, DraftOrder, DraftPlan, Sampling

@@ -1,6 +1,6 @@
 """SIMULATED: a 70B target on four H100s with a 1B drafter on a fifth, at 1 to 256 requests.
 
-    python benchmarks/simulate.py
+    python -m benchmarks.simulate
 
 The scheduler and the planner are the real ones. Time is a roofline model with the assumptions
 below, and acceptance replays traces.json, which was recorded from the default, much smaller pair.
@@ -12,8 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from synthetic import LLAMA_1B, LLAMA_70B
-
+from benchmarks.synthetic import LLAMA_1B, LLAMA_70B
 from specray.engine.block_pool import BlockPool
 from specray.engine.costs import CostCurve, Costs
 from specray.engine.engine import Engine

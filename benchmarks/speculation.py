@@ -1,7 +1,7 @@
 """One request through the server on a CPU: plain decoding against the memory's floor, the cost of
 verifying five tokens, and the gain from drafts of four.
 
-    python benchmarks/speculation.py PATH/TO/question.jsonl
+    python -m benchmarks.speculation PATH/TO/question.jsonl
 """
 
 import argparse
@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
-from harness import PLAIN, Chat, read_spec_bench, serving, timed
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.harness import PLAIN, Chat, read_spec_bench, serving, timed
 from specray import Client, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_MODEL
 from specray.models import hub

@@ -133,6 +133,28 @@ class ServeConfig(EngineConfig):
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks that share the target.")
     num_draft_workers: int = Field(1, ge=1, description="Drafters for each replica.")
     num_replicas: int = Field(1, ge=1, description="Engines, each with its ranks and drafters.")
+    max_replicas: int | None = Field(
+        None, ge=1, description="Scale with the load, from num_replicas up to this many."
+    )
+    target_labels: dict[str, str] = Field(
+        default_factory=dict, description="Ray's label selector for the ranks' nodes, as JSON."
+    )
+    draft_labels: dict[str, str] = Field(
+        default_factory=dict, description="Ray's label selector for the drafters' nodes, as JSON."
+    )
+    wait_for_nodes: bool = Field(
+        False, description="Wait for nodes that the cluster lacks, instead of refusing to start."
+    )
+    hang_timeout_s: float = Field(
+        20, ge=1, description="A process that is silent for this long is replaced."
+    )
+    max_retries: int = Field(2, ge=0, description="Times that a request may lose its replica.")
+    recovery_timeout_s: float = Field(
+        300, ge=0, description="How long a request waits while no replica is ready."
+    )
+    drain_timeout_s: float = Field(
+        300, ge=0, description="How long running requests may hold up a stop or an update."
+    )
     draft_gpu: Literal["auto", "own", "shared"] = Field(
         "auto", description="own, shared (with a rank), or auto: own if there are enough GPUs."
     )
@@ -148,18 +170,22 @@ class ServeConfig(EngineConfig):
             raise ValueError("must be a string of printable ASCII, without spaces")
         return key
 
-    @field_validator("profiles", mode="before")
+    @field_validator("profiles", "target_labels", "draft_labels", mode="before")
     @classmethod
     def _from_flag(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _check_profiles(self) -> Self:
+    def _check_serving(self) -> Self:
         for name, profile in self.profiles.items():
             if missing := set(profile.proposers or ()) - set(self.enabled_proposers):
                 raise ValueError(f"the profile {name} needs {min(missing)} among the proposers")
         if self.draft_ahead and self.acceptance == "rejection":
             raise ValueError("draft_ahead needs the coupled acceptance rule")
+        if self.max_replicas and self.max_replicas < self.num_replicas:
+            raise ValueError(f"max_replicas must be at least num_replicas ({self.num_replicas})")
+        if self.draft_labels and self.draft_gpu == "shared":
+            raise ValueError("a drafter that shares a rank's GPU cannot follow draft_labels")
         return self
 
 

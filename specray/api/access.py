@@ -32,20 +32,20 @@ class Capacity:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._used = 0
+        self.num_held = 0
 
     @contextmanager
     def hold(self, count: int) -> Iterator[None]:
         # An idle server takes any request, or one that is larger than the limit could never run.
-        if self._used and self._used + count > self._limit:
+        if self.num_held and self.num_held + count > self._limit:
             raise OverloadedError(
-                f"the queue is full, with {self._used} answers under way; try again shortly"
+                f"the queue is full, with {self.num_held} answers under way; try again shortly"
             )
-        self._used += count
+        self.num_held += count
         try:
             yield
         finally:
-            self._used -= count
+            self.num_held -= count
 
 
 def _digest(key: str) -> bytes:

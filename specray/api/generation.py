@@ -1,5 +1,6 @@
 """Turns the engine's outputs for one request into text, and finds its stop strings."""
 
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -68,6 +69,15 @@ class Generation:
         stopped, self._stopped = self._stopped, []
         return stopped
 
+    def resume(self) -> None:
+        """Rewrite the jobs so that another engine goes on where the text has got to.
+
+        They get new ids, since the engine that seemed lost may yet be alive and have the old ones.
+        """
+        self._open = {uuid.uuid4().hex: choice for choice in self._open.values()}
+        self.jobs = [choice.rest(job_id) for job_id, choice in self._open.items()]
+        self._stopped = []
+
 
 class _Choice:
     def __init__(self, index: int, job: Job, reading: Reading, tokenizer: Tokenizer) -> None:
@@ -77,8 +87,12 @@ class _Choice:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(reading.stops)
         self._parser = ChatParser(reading.chat_format)
-        self._num_tokens = self._num_predicted = self._num_mispredicted = 0
+        self._token_ids: list[int] = []
+        self._num_cached = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
+
+    def rest(self, job_id: str) -> Job:
+        return self._job._replace(id=job_id, output_ids=tuple(self._token_ids))
 
     def feed(self, output: Output) -> Completion:
         """Token by token, so that the end falls where it would have without a draft."""
@@ -101,7 +115,7 @@ class _Choice:
             tokens,
             list(map(self._describe, tokens, output.logprobs)),
             "length" if self._reading.only_echo else reason,
-            Usage(len(self._job.prompt_ids), self._num_tokens, output.num_cached, *predicted),
+            Usage(len(self._job.prompt_ids), len(self._token_ids), self._num_cached, *predicted),
             self._stats,
             parsed.reasoning,
             parsed.calls,
@@ -116,10 +130,11 @@ class _Choice:
             token_id in self._tokenizer.special_ids and not is_marker
         ):
             token = b""
-        self._num_tokens += 1
-        return self._detokenizer.feed(token, self._num_tokens > sampling.min_tokens, final)
+        self._token_ids.append(token_id)
+        return self._detokenizer.feed(token, len(self._token_ids) > sampling.min_tokens, final)
 
     def _count(self, output: Output, num_accepted: int) -> None:
+        self._num_cached = max(self._num_cached, output.num_cached)
         self._stats = SpeculationStats(
             self._stats.target_steps + 1,
             self._stats.drafted_tokens + output.num_drafted,

@@ -7,6 +7,7 @@ import typer
 
 from specray.cli.advise import advise
 from specray.cli.chat import chat
+from specray.cli.drain import drain
 from specray.cli.serve import serve
 from specray.errors import SpecrayError
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(chat)
 app.command()(advise)
+app.command()(drain)
 
 
 def main() -> None:

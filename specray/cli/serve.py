@@ -15,6 +15,10 @@ from specray.validation import parse
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class _Terminated(KeyboardInterrupt):
+    """Unlike Ctrl-C, SIGTERM lets the running requests end."""
+
+
 @with_flags(CommandConfig)
 def serve(
     model: Annotated[
@@ -39,6 +43,7 @@ def serve(
 
     if not settings.ray_address:
         prepare_environment()
+    from specray.serve.drain import drain_gateways
     from specray.serve.launch import address, launch
 
     def report(line: str) -> None:
@@ -53,14 +58,19 @@ def serve(
                 f"  gRPC        {address(settings.host, settings.grpc_port)}\n"
                 "Ready. Ctrl-C stops it."
             )
-            threading.Event().wait()
+            try:
+                threading.Event().wait()
+            except _Terminated:
+                report("Waiting for the running requests. Another signal stops at once.")
+                drain_gateways(settings.drain_timeout_s)
+                raise
     except KeyboardInterrupt:
         typer.echo("Stopped.")
 
 
 def _catch_signals() -> None:
     def interrupt(number: int, frame: object) -> None:
-        raise KeyboardInterrupt
+        raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup

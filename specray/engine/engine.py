@@ -64,10 +64,10 @@ class Engine:
         return bool(self._requests or self._in_flight or self.scheduler.released)
 
     def check(self, job: Job) -> None:
-        if len(job.prompt_ids) >= self.max_model_len:
+        if (length := len(job.prompt_ids) + len(job.output_ids)) >= self.max_model_len:
             raise InvalidRequestError(
-                f"the prompt has {len(job.prompt_ids)} tokens, but prompt and answer together may "
-                f"have {self.max_model_len} (max_model_len); shorten the prompt"
+                f"the prompt has {length} tokens, but prompt and answer together may have "
+                f"{self.max_model_len} (max_model_len); shorten the prompt"
             )
 
     def add(self, job: Job) -> None:

@@ -23,6 +23,7 @@ class Job(NamedTuple):
     speculation: Speculation = Speculation()
     cache_salt: str = ""  # only jobs with the same one share prefixes and stored answers
     prediction: tuple[int, ...] = ()
+    output_ids: tuple[int, ...] = ()  # what another engine had generated before it was lost
 
 
 class Output(NamedTuple):
@@ -43,7 +44,7 @@ class Output(NamedTuple):
 class Request:
     def __init__(self, job: Job, max_model_len: int) -> None:
         self.job = job
-        self.token_ids = list(job.prompt_ids)  # committed tokens only, never a draft's
+        self.token_ids = [*job.prompt_ids, *job.output_ids]  # committed only, never a draft's
         self.max_len = min(len(job.prompt_ids) + job.max_tokens, max_model_len)
         self.lease = -1
         self.table = BlockTable(job.cache_salt)

@@ -27,6 +27,10 @@ class ModelSpec:
     eos_ids: tuple[int, ...] = ()
 
     @property
+    def identity(self) -> str:
+        return f"{self.name}@{self.revision}"
+
+    @property
     def num_parameters(self) -> int:
         """In the matrices; norms and biases hardly count."""
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim

@@ -9,6 +9,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
@@ -17,6 +18,7 @@ from specray.engine.messages import DraftPlan, Plan
 from specray.engine.sizing import Room
 from specray.errors import SpecrayError
 from specray.serve.channel import Endpoint, Listener
+from specray.serve.watch import Pulse
 from specray.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -67,7 +69,8 @@ class _Worker:
         from specray.worker.resources import usable_cores
         from specray.worker.runner import Runner
 
-        num_threads = threads.reserved or max(1, usable_cores() // threads.num_sharing)
+        cores = usable_cores()
+        num_threads = min(cores, threads.reserved or max(1, cores // threads.num_sharing))
         folder = hub.fetch_weights(self._settings.model, quiet=True)
         self._runner = Runner.load(self._settings, folder, group, num_threads)
 
@@ -114,6 +117,18 @@ class TargetWorker(_Worker):
         self._target = Target(self._runner)
         return self._listen(self._target.execute, Plan, self._runner.model.group.rank == 0)
 
+    def watch(self, router: Any, timeout_s: float) -> None:
+        """Serve would let a hung Router drain, and so keep the devices from its replacement."""
+
+        def end_router() -> None:
+            logger.error("The Router hangs, so this rank ends it.")
+            ray.kill(router)
+
+        self._pulse = Pulse(timeout_s, end_router)
+
+    def ping(self) -> None:
+        self._pulse.beat()
+
     def prepare(self, grammar: str) -> str | None:
         """Compile a grammar beside the steps, and say what is wrong with it, if anything."""
         try:
@@ -134,6 +149,20 @@ class DraftWorker(_Worker):
 
         self._runner.allocate(num_blocks)
         return self._listen(Drafter(self._runner).execute, DraftPlan, replies=True)
+
+
+@dataclass
+class Member:
+    """A worker as its Router knows it."""
+
+    role: str
+    actor: Any
+    process: Process | None = None
+    state: str = "starting"
+
+
+def spawn(worker: type, options: dict[str, Any], settings: WorkerSettings) -> Any:
+    return ray.remote(worker).options(**options).remote(settings)
 
 
 def gpu_index(assigned: list[Any], visible: str | None) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from specray.api.access import ApiKey
 from specray.blueprint import Blueprint
@@ -12,8 +13,10 @@ from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
 from specray.serve.gateway import Gateway, GatewaySettings
-from specray.serve.placement import SLIVER, Placement
+from specray.serve.placement import HEAD_NODE, SLIVER, Placement
+from specray.serve.relay import Patience
 from specray.serve.router import Router
+from specray.serve.routing import PrefixRouter
 from specray.validation import parse
 
 _COMMON: dict[str, Any] = {
@@ -32,34 +35,60 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     # A cluster that scales on demand may have no GPU yet, so `device: cuda` is taken at its word.
     has_gpu = config.device == "cuda" or cluster.get("GPU", 0) > 0
     blueprint = make_blueprint(config, has_gpu)
-    placement = Placement.plan(config, blueprint.target.device == "cuda", cluster)
-    return bind(config, blueprint, placement)
+    return bind(config, blueprint, cluster)
 
 
 def make_blueprint(config: ServeConfig, has_gpu: bool) -> Blueprint:
     return resolve(config, has_gpu, config.tensor_parallel_size, config.num_replicas)[0]
 
 
-def bind(config: ServeConfig, blueprint: Blueprint, placement: Placement) -> serve.Application:
+def bind(
+    config: ServeConfig, blueprint: Blueprint, cluster: Mapping[str, float]
+) -> serve.Application:
+    placement = Placement.plan(config, blueprint.target.device == "cuda", cluster)
+    if cluster and not config.wait_for_nodes:
+        placement.check(cluster)
+    bundles, labels = placement.bundles(), placement.target_labels
+    common = _COMMON | {"graceful_shutdown_timeout_s": config.drain_timeout_s}
     router: Any = serve.deployment(
         Router,
-        num_replicas=config.num_replicas,
         ray_actor_options={"num_cpus": SLIVER},
-        placement_group_bundles=placement.bundles(),
+        placement_group_bundles=bundles,
         placement_group_strategy="PACK",
-        **_COMMON,
+        placement_group_bundle_label_selector=[labels] * len(bundles) if labels else None,
+        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        health_check_timeout_s=config.hang_timeout_s,
+        **_scaling(config, blueprint.target.max_num_seqs),
+        **common,
     )
     gateway: Any = serve.deployment(
-        serve.ingress()(Gateway), ray_actor_options={"num_cpus": 0}, **_COMMON
+        serve.ingress()(Gateway),
+        # It holds the streams, so it must not be lost with a worker node.
+        ray_actor_options={"num_cpus": 0, "resources": {HEAD_NODE: 0.001}},
+        max_surge_percent=100,  # in an update, the new one is there before the old one goes
+        **common,
     )
     settings = GatewaySettings(
         config.served_model_name or config.model,
         config.profiles,
         ApiKey(config.api_key.get_secret_value() if config.api_key else None),
-        config.num_replicas,
+        config.max_replicas or config.num_replicas,
         config.max_queued_requests,
+        Patience(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s),
     )
     application: serve.Application = gateway.bind(
-        blueprint, settings, router.bind(blueprint, placement)
+        blueprint, settings, router.bind(blueprint, placement, config.hang_timeout_s)
     )
     return application
+
+
+def _scaling(config: ServeConfig, max_num_seqs: int) -> dict[str, Any]:
+    if config.max_replicas in (None, config.num_replicas):
+        return {"num_replicas": config.num_replicas}
+    return {
+        "autoscaling_config": {
+            "min_replicas": config.num_replicas,
+            "max_replicas": config.max_replicas,
+            "target_ongoing_requests": max_num_seqs / 2,  # a replica takes minutes to start
+        }
+    }

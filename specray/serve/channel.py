@@ -72,6 +72,7 @@ class Channel(Generic[PlanT, ResultT]):
         self, endpoints: Sequence[Endpoint], result_type: type[ResultT], send_timeout_s: int = 0
     ) -> None:
         self.closed: Future[None] = Future()
+        self._num_answered = 0
         self._decoder = msgspec.msgpack.Decoder(result_type)
         self._lock = threading.Lock()
         self._pending: deque[Future[ResultT]] = deque()
@@ -84,6 +85,11 @@ class Channel(Generic[PlanT, ResultT]):
             answer_challenge(connection, endpoint.key)
             deliver_challenge(connection, endpoint.key)
         threading.Thread(target=self._receive, daemon=True).start()
+
+    @property
+    def awaited(self) -> int | None:
+        """The number of the plan whose result is due next, if any is."""
+        return self._num_answered if self._pending else None
 
     def submit(self, plan: PlanT) -> Future[ResultT]:
         future: Future[ResultT] = Future()
@@ -111,6 +117,7 @@ class Channel(Generic[PlanT, ResultT]):
             # The others never write, so one of them is readable only when its worker has gone.
             while wait(self._connections) == [first]:
                 result = self._decoder.decode(first.recv_bytes())
+                self._num_answered += 1
                 self._pending.popleft().set_result(result)
         except (EOFError, OSError):
             pass

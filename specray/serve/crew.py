@@ -1,156 +1,155 @@
-"""Starts a replica's ranks and drafters, and replaces a drafter that dies."""
+"""Starts a replica's ranks and drafters, builds its engine around them, and watches the ranks."""
 
 import asyncio
 import logging
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import ray
 
 from specray.blueprint import Blueprint
+from specray.engine.costs import CostCurve
 from specray.engine.engine import Engine
-from specray.engine.messages import Draft, DraftPlan, Plan, Verdict
-from specray.engine.sizing import count_draft_blocks
+from specray.engine.messages import Plan, Verdict
+from specray.engine.profiler import profile_drafter
 from specray.proposers.draft_model import DraftModelProposer
-from specray.serve.actors import DraftWorker, Process, TargetWorker, Threads
+from specray.serve.actors import Member, Process, TargetWorker, Threads, spawn
 from specray.serve.channel import Channel
+from specray.serve.keeper import DraftChannel, Keeper
 from specray.serve.placement import Placement
+from specray.serve.watch import first_of, until_closed, until_silent, until_stalled
 
 logger = logging.getLogger(__name__)
 
-_DRAFT_SEND_TIMEOUT_S = 5  # a frozen drafter's full socket must not block the engine
-_COMPILERS = {"max_concurrency": 8}  # so that a slow grammar does not hold up the next
-_BACKOFF_S = (0.5, 30.0)  # before a drafter's restart: the first wait, and the longest
-
-
-@dataclass
-class Member:
-    role: str
-    actor: Any
-    process: Process | None = None
-    state: str = "starting"
-    threads: Threads = field(default=Threads(None, 1))
-    num_restarts: int = 0
+_NUM_COMPILERS = 8  # so that a slow grammar does not hold up the next
+_PATIENCE = 4  # a step may take this many times as long as the largest should
 
 
 class Crew:
-    def __init__(self, blueprint: Blueprint, placement: Placement) -> None:
+    def __init__(self, blueprint: Blueprint, placement: Placement, hang_timeout_s: float) -> None:
         self._blueprint = blueprint
         self._placement = placement
-        self.ranks = [
-            Member(
-                "target",
-                _spawn(TargetWorker, placement.rank_options(rank) | _COMPILERS, blueprint.target),
-            )
-            for rank in range(placement.num_ranks)
+        self._hang_timeout_s = hang_timeout_s
+        self._compilers = asyncio.Semaphore(_NUM_COMPILERS)
+        self._tasks: list[asyncio.Task[None]] = []
+        threads = {"max_concurrency": _NUM_COMPILERS + 1}  # one is always free for a ping
+        self._ranks = [
+            Member("target", spawn(TargetWorker, options | threads, blueprint.target))
+            for options in map(placement.rank_options, range(placement.num_ranks))
         ]
-        self.drafters = [
-            Member("draft", self._spawn_drafter(index)) for index in range(placement.num_drafters)
-        ]
-        self._supervisors: list[asyncio.Task[None]] = []
+        self.keepers: list[Keeper] = []
+        self.draft_model = None
+        if draft := blueprint.draft:
+            self.draft_model = DraftModelProposer(draft.max_model_len, draft.block_size)
+            self.keepers = [
+                Keeper(draft, placement.drafter_options(i)) for i in range(placement.num_drafters)
+            ]
+
+    @property
+    def members(self) -> list[Member]:
+        return [*self._ranks, *(keeper.member for keeper in self.keepers)]
 
     async def start(self) -> Engine:
-        ranks, drafters = self.ranks, self.drafters
-        await asyncio.gather(self._load_ranks(), self._load_drafters())
+        blueprint, ranks = self._blueprint, self._ranks
+        _, present = await asyncio.gather(self._load_ranks(), self._load_drafters())
+        drafters = [keeper.member for keeper in present]
         # Only now, when all weights are in place, does free memory mean room for KV.
         rooms = await asyncio.gather(*(each.actor.measure.remote() for each in ranks + drafters))
-        num_blocks = self._blueprint.count_blocks(rooms[: len(ranks)], rooms[len(ranks) :])
+        num_blocks = blueprint.count_blocks(rooms[: len(ranks)], rooms[len(ranks) :])
         endpoints = await asyncio.gather(*(rank.actor.listen.remote(num_blocks) for rank in ranks))
-        self.target: Channel[Plan, list[Verdict]] = Channel(endpoints, list[Verdict])
+        self._target: Channel[Plan, list[Verdict]] = Channel(endpoints, list[Verdict])
+        channels = [
+            await keeper.connect(room, rooms, num_blocks)
+            for keeper, room in zip(present, rooms[len(ranks) :], strict=True)
+        ]
+        costs = await asyncio.to_thread(blueprint.profile, self._target, next(iter(channels), None))
+        apart = bool(drafters) and _nodes(ranks).isdisjoint(_nodes(drafters))
+        self._engine = blueprint.build_engine(
+            num_blocks, costs, self._target, self.draft_model, self._placement.drafts_ahead(apart)
+        )
+        router, timeout_s = ray.get_runtime_context().current_actor, self._hang_timeout_s
+        for index, keeper in enumerate(self.keepers):
+            threads = partial(self._threads, [each.member for each in self.keepers])
+            keeping = keeper.keep(threads, num_blocks, partial(self._attach, index), timeout_s)
+            self._tasks.append(asyncio.create_task(keeping))
+        await asyncio.gather(*(rank.actor.watch.remote(router, timeout_s) for rank in ranks))
         for rank in ranks:
             rank.state = "ready"
+        return self._engine
 
-        draft, channels = self._blueprint.draft, []
-        self.draft_model = (
-            DraftModelProposer(draft.max_model_len, draft.block_size) if draft else None
-        )
-        for index, room in enumerate(rooms[len(ranks) :]):
-            own_blocks = count_draft_blocks(
-                room, rooms, self._blueprint.target.block_size, num_blocks
-            )
-            channels.append(await self._connect_drafter(index, own_blocks))
-            supervisor = self._supervise_drafter(index, own_blocks, channels[-1])
-            self._supervisors.append(asyncio.create_task(supervisor))
-        drafter = channels[0] if channels else None
-        costs = await asyncio.to_thread(self._blueprint.profile, self.target, drafter)
-        ahead = self._placement.drafts_ahead(_nodes(ranks).isdisjoint(_nodes(drafters)))
-        return self._blueprint.build_engine(num_blocks, costs, self.target, self.draft_model, ahead)
+    async def until_lost(self) -> str:
+        """Returns what has become of a rank."""
+        step_s = self._longest_step_s(self._engine.speculator.planner.costs.verify)
+        causes = {
+            "a rank is gone": until_closed(self._target),
+            "a step hangs": until_stalled(self._target, self._hang_timeout_s, step_s),
+        }
+        for number, rank in enumerate(self._ranks):
+            causes[f"rank {number} is silent"] = until_silent(rank.actor, self._hang_timeout_s)
+        return await first_of(causes)
+
+    async def prepare(self, grammar: str) -> str | None:
+        """Has rank 0 compile a grammar, and says what is wrong with it, if anything."""
+        async with self._compilers:
+            problem: str | None = await self._ranks[0].actor.prepare.remote(grammar)
+            return problem
 
     def stop(self) -> None:
-        for supervisor in self._supervisors:
-            supervisor.cancel()
-        for member in self.ranks + self.drafters:
+        for task in self._tasks:
+            task.cancel()
+        for member in self.members:
             ray.kill(member.actor)
 
     async def _load_ranks(self) -> None:
-        await self._locate(self.ranks)
-        size = len(self.ranks)
-        one_node = len(_nodes(self.ranks)) == 1
-        store = await self.ranks[0].actor.open_store.remote(one_node) if size > 1 else None
+        ranks, size = self._ranks, len(self._ranks)
+        processes = await asyncio.gather(*(rank.actor.locate.remote() for rank in ranks))
+        for rank, process in zip(ranks, processes, strict=True):
+            rank.process = process
+        one_node = len(_nodes(ranks)) == 1
+        store = await ranks[0].actor.open_store.remote(one_node) if size > 1 else None
         await asyncio.gather(
             *(
-                m.actor.load.remote(rank, size, store, m.threads)
-                for rank, m in enumerate(self.ranks)
+                ranks[number].actor.load.remote(number, size, store, self._threads(ranks, process))
+                for number, process in enumerate(processes)
             )
         )
 
-    async def _load_drafters(self) -> None:
-        await self._locate(self.drafters)
-        await asyncio.gather(*(each.actor.load.remote(each.threads) for each in self.drafters))
+    async def _load_drafters(self) -> list[Keeper]:
+        """Those that the cluster has room for. The others join when it has."""
+        if not self.keepers:
+            return []
+        locating = [asyncio.create_task(keeper.locate()) for keeper in self.keepers]
+        # One that shares a GPU has its place for certain, and must be counted in that GPU's memory.
+        timeout_s = None if self._placement.drafters_share else self._hang_timeout_s
+        for task in (await asyncio.wait(locating, timeout=timeout_s))[1]:
+            logger.warning("The cluster has no room for a drafter yet; serving without it.")
+            task.cancel()
+        members = [keeper.member for keeper in self.keepers]
+        await asyncio.gather(
+            *(m.actor.load.remote(self._threads(members, m.process)) for m in members if m.process)
+        )
+        return [keeper for keeper in self.keepers if keeper.member.process]
 
-    async def _locate(self, members: list[Member]) -> None:
+    def _threads(self, members: list[Member], process: Process) -> Threads:
         """Ranks and drafters take turns, so each kind divides a node's cores among its own."""
-        processes = await asyncio.gather(*(member.actor.locate.remote() for member in members))
-        for member, process in zip(members, processes, strict=True):
-            neighbours = sum(other.node == process.node for other in processes)
-            member.process = process
-            member.threads = Threads(
-                self._placement.cpus_per_worker, neighbours * self._placement.num_replicas
-            )
+        neighbours = sum(bool(m.process and m.process.node == process.node) for m in members)
+        num_nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+        replicas_here = -(-self._placement.num_replicas // num_nodes)
+        return Threads(self._placement.cpus_per_worker, neighbours * replicas_here)
 
-    def _spawn_drafter(self, index: int) -> Any:
-        return _spawn(DraftWorker, self._placement.drafter_options(index), self._blueprint.draft)
-
-    async def _connect_drafter(
-        self, index: int, num_blocks: int
-    ) -> Channel[DraftPlan, list[Draft]]:
-        endpoint = await self.drafters[index].actor.listen.remote(num_blocks)
-        channel: Channel[DraftPlan, list[Draft]] = await asyncio.to_thread(
-            Channel, [endpoint], list[Draft], _DRAFT_SEND_TIMEOUT_S
-        )
+    async def _attach(self, index: int, channel: DraftChannel) -> float:
         assert self.draft_model
+        assert self._blueprint.draft
+        planner = self._engine.speculator.planner
+        if not (curve := planner.costs.draft):
+            curve = await asyncio.to_thread(profile_drafter, channel, self._blueprint.draft)
+            planner.costs = planner.costs._replace(draft=curve)
         self.draft_model.attach(index, channel)
-        self.drafters[index].state = "ready"
-        return channel
+        return self._longest_step_s(curve)
 
-    async def _supervise_drafter(
-        self, index: int, num_blocks: int, channel: Channel[DraftPlan, list[Draft]]
-    ) -> None:
-        member, clock = self.drafters[index], asyncio.get_running_loop().time
-        wait_s, longest_s = _BACKOFF_S
-        while True:
-            started = clock()
-            await asyncio.shield(asyncio.wrap_future(channel.closed))
-            if clock() - started > longest_s:  # it had been well, so this is no crash loop
-                wait_s, _ = _BACKOFF_S
-            logger.warning("Drafter %d is gone; starting another in %.1f s.", index, wait_s)
-            member.state, member.process = "restarting", None
-            member.num_restarts += 1
-            ray.kill(member.actor)
-            await asyncio.sleep(wait_s)
-            wait_s = min(2 * wait_s, longest_s)
-            member.actor = self._spawn_drafter(index)
-            try:
-                member.process = await member.actor.locate.remote()
-                await member.actor.load.remote(member.threads)
-                channel = await self._connect_drafter(index, num_blocks)
-            except Exception as error:  # the old channel is still closed, so the loop tries again
-                logger.warning("Drafter %d did not start: %s", index, error)
+    def _longest_step_s(self, curve: CostCurve) -> float:
+        settings = self._blueprint.target
+        return _PATIENCE * float(curve(settings.max_num_batched_tokens, settings.max_model_len))
 
 
 def _nodes(members: list[Member]) -> set[str]:
     return {member.process.node for member in members if member.process}
-
-
-def _spawn(worker: type, options: dict[str, Any], settings: object) -> Any:
-    return ray.remote(worker).options(**options).remote(settings)

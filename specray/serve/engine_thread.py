@@ -24,8 +24,11 @@ class _Mailbox:
 class EngineThread:
     """Its methods belong to the event loop. The engine is touched only between its steps."""
 
-    def __init__(self, engine: Engine, on_failure: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, engine: Engine, beat_s: float, on_failure: Callable[[BaseException], None]
+    ) -> None:
         self._engine = engine
+        self._beat_s = beat_s
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -34,7 +37,10 @@ class EngineThread:
         threading.Thread(target=self._run, daemon=True, name="engine").start()
 
     async def generate(self, jobs: list[Job], streams: bool) -> AsyncGenerator[list[Output], None]:
-        """Without `streams`, it yields only when a job ends."""
+        """Without `streams`, it yields when a job ends.
+
+        Either way it yields at least once a beat, if only nothing: silence means a hang.
+        """
         for job in jobs:
             self._engine.check(job)
         mailbox, unfinished = _Mailbox(streams), {job.id for job in jobs}
@@ -44,13 +50,17 @@ class EngineThread:
             self._commands.put(partial(self._engine.add, job))
         try:
             while unfinished:
+                beat = self._loop.call_later(self._beat_s, mailbox.ready.set)
                 await mailbox.ready.wait()
+                beat.cancel()
                 mailbox.ready.clear()
                 outputs, mailbox.outputs = mailbox.outputs, []
                 unfinished -= {output.id for output in outputs if output.finish_reason}
                 yield outputs
                 if unfinished:
-                    await asyncio.sleep(len(self._mailboxes) / _MESSAGES_PER_SECOND)
+                    await asyncio.sleep(
+                        min(len(self._mailboxes) / _MESSAGES_PER_SECOND, self._beat_s)
+                    )
         finally:
             self.abort(list(unfinished))
 

@@ -20,7 +20,6 @@ from specray.models import hub
 from specray.serve import loopback
 from specray.serve.app import bind, make_blueprint
 from specray.serve.local import local_ray
-from specray.serve.placement import Placement
 
 _APP_NAME = "specray"
 _SERVICERS = ["specray.serve.proxy.add_servicers"]
@@ -32,7 +31,7 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
     options = {
         "logging_level": logging.ERROR,
         "runtime_env": {
-            "worker_process_setup_hook": f"{loopback.__name__}.{loopback.install.__name__}",
+            "worker_process_setup_hook": loopback.HOOK,
             "env_vars": {loopback.PUBLIC_ADDRESS: address(config.host, config.grpc_port)},
         },
     }
@@ -48,11 +47,9 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
                 hub.fetch_weights(settings.model)
             report("Starting Ray")
             stack.enter_context(local_ray(**options))
-        cluster = ray.cluster_resources()
-        placement = Placement.plan(config, blueprint.target.device == "cuda", cluster)
-        placement.check(cluster)
+        application = bind(config, blueprint, ray.cluster_resources())
         report("Loading the weights")
-        stack.enter_context(_deployed(bind(config, blueprint, placement), config))
+        stack.enter_context(_deployed(application, config))
         if not config.ray_address:
             public = set() if loopback.is_loopback(config.host) else {config.port, config.grpc_port}
             loopback.check_listeners(psutil.Process().children(recursive=True), public)
@@ -107,10 +104,10 @@ def _deployed(application: serve.Application, config: CommandConfig) -> Iterator
             raise _explain(error) from None
         yield
     finally:
-        with contextlib.redirect_stdout(
-            io.StringIO()
-        ):  # Ray reports the controller's end as a fault
-            serve.shutdown()
+        if config.ray_address:  # a local Ray ends as a whole, which waits for no request
+            # Ray reports the controller's end as a fault.
+            with contextlib.redirect_stdout(io.StringIO()):
+                serve.shutdown()
 
 
 def _explain(error: RuntimeError) -> SpecrayError:

@@ -40,8 +40,12 @@ _TUNING = {
 def prepare_environment() -> None:
     """Must come before Ray is imported."""
     assert "ray" not in sys.modules, "Ray has already read its environment"
+    os.environ.update(local_environment())
+
+
+def local_environment() -> dict[str, str]:
     # Given a token, Ray writes none into the user's home.
-    os.environ.update(_TUNING | dict(os.environ) | _PRIVACY, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    return _TUNING | dict(os.environ) | _PRIVACY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextlib.contextmanager

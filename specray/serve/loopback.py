@@ -11,6 +11,7 @@ from specray.errors import ConfigError
 
 PUBLIC_ADDRESS = "SPECRAY_GRPC_ADDRESS"  # where the proxy is to listen
 PRIVATE_HOST = "SPECRAY_PRIVATE_HOST"  # where the replicas are to; unset on a real cluster
+HOOK = f"{__name__}.install"
 
 
 def install() -> None:

@@ -16,25 +16,7 @@ from specray.engine.engine import Engine
 from specray.engine.request import Job, Output
 
 _PREFIX = "specray:"
-_SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.08,
-    0.15,
-    0.3,
-    0.6,
-    1.2,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    80,
-)
+_SECONDS = (0.001, 0.0025, 0.005, *(0.01 * 2**power for power in range(14)))
 _BY_DRAFT = ("profile", "proposer")
 # Counted from the outputs: each name's labels and meaning.
 _COUNTERS = {
@@ -86,7 +68,8 @@ class Meter:
             answer.num_later_tokens += len(output.token_ids)
         else:
             answer.first_at = answer.last_at
-            self._first_token.labels(profile).observe(answer.first_at - answer.arrived)
+            if not answer.job.output_ids:
+                self._first_token.labels(profile).observe(answer.first_at - answer.arrived)
             for name in ("prompt_tokens", "prefix_cache_queries"):
                 counts[name][profile,] += len(answer.job.prompt_ids)
             counts["prefix_cache_hits"][profile,] += output.num_cached
@@ -141,22 +124,24 @@ class Meter:
 
 
 class Page:
-    """Merges the replicas' metrics, and counts the replicas that have come since the first."""
+    """Merges the replicas' metrics, and adds the Gateway's own."""
 
-    def __init__(self, model_name: str, num_replicas: int) -> None:
+    def __init__(self, model_name: str) -> None:
         self._model_name = model_name
-        self._num_replicas = num_replicas
+        self._most_replicas = 0  # at one time
         self._seen: set[str] = set()
         self._families: dict[str, Metric] = {}
 
-    def render(self, by_replica: Mapping[str, Iterable[Metric]]) -> bytes:
+    def render(self, by_replica: Mapping[str, Iterable[Metric]], num_resumed: int) -> bytes:
         self._seen |= by_replica.keys()
+        self._most_replicas = max(self._most_replicas, len(by_replica))
         self._families = {}
-        num_restarts = max(0, len(self._seen) - self._num_replicas)
         self._add(GaugeMetricFamily(f"{_PREFIX}num_replicas", "That can serve.", len(by_replica)))
-        self._add(
-            CounterMetricFamily(f"{_PREFIX}replica_restarts", "Seen by scrapes.", num_restarts)
-        )
+        for name, value, meaning in [
+            ("replica_restarts", len(self._seen) - self._most_replicas, "Seen by scrapes."),
+            ("requests_resumed", num_resumed, "Times that a request lost its replica and went on."),
+        ]:
+            self._add(CounterMetricFamily(_PREFIX + name, meaning, value))
         for replica, families in by_replica.items():
             for family in families:
                 self._add(family, replica=replica)

@@ -13,6 +13,7 @@ from specray.errors import ConfigError
 
 # Without `cpus_per_worker`, processes take turns on the node's cores, and only register a sliver.
 SLIVER = 0.05
+HEAD_NODE = "node:__internal_head__"  # a resource that only the head has
 _WORKER_ENV = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
@@ -26,16 +27,28 @@ class Placement:
     cpus_per_worker: int | None
     on_gpus: bool
     drafters_share: bool  # each drafter is on a rank's GPU, so within its bundle
-    draft_ahead: bool | None = None  # None leaves it to where the workers land
+    draft_ahead: bool | None  # None leaves it to where the workers land
+    target_labels: dict[str, str]
+    draft_labels: dict[str, str]
 
     @classmethod
     def plan(cls, config: ServeConfig, on_gpus: bool, cluster: Mapping[str, float]) -> "Placement":
         num_ranks = config.tensor_parallel_size
         num_drafters = config.num_draft_workers if "draft" in config.enabled_proposers else 0
-        enough = cluster.get("GPU", 0) >= config.num_replicas * (num_ranks + num_drafters)
-        share = config.draft_gpu == "shared" or (config.draft_gpu == "auto" and not enough)
-        sizes = config.num_replicas, num_ranks, num_drafters
-        return cls(*sizes, config.cpus_per_worker, on_gpus, on_gpus and share, config.draft_ahead)
+        most = (config.max_replicas or config.num_replicas) * (num_ranks + num_drafters)
+        own = cluster.get("GPU", 0) >= most or bool(config.draft_labels)
+        share = config.draft_gpu == "shared" or (config.draft_gpu == "auto" and not own)
+        return cls(
+            config.num_replicas,
+            num_ranks,
+            num_drafters,
+            config.cpus_per_worker,
+            on_gpus,
+            on_gpus and share,
+            config.draft_ahead,
+            config.target_labels,
+            config.draft_labels,
+        )
 
     def bundles(self) -> list[dict[str, float]]:
         ranks = [self._resources(1 + self._num_guests(rank)) for rank in range(self.num_ranks)]
@@ -51,7 +64,8 @@ class Placement:
                 raise ConfigError(
                     f"{self.num_replicas} replica(s) of {self.num_ranks} rank(s) and "
                     f"{self.num_drafters} drafter(s) need {needed:g} {name}s, but Ray has "
-                    f"{present:g}: {needed - present:g} missing"
+                    f"{present:g}: {needed - present:g} missing. If nodes are to come, set "
+                    "wait_for_nodes"
                 )
 
     def drafts_ahead(self, on_own_nodes: bool) -> bool:
@@ -67,7 +81,8 @@ class Placement:
 
     def drafter_options(self, index: int) -> dict[str, Any]:
         if not self.drafters_share:
-            return self._options(1, "DEFAULT")  # outside the group, so that it restarts alone
+            # Outside the group, so that it restarts alone, wherever there is room.
+            return self._options(1, "DEFAULT") | {"label_selector": self.draft_labels or None}
         rank = index % self.num_ranks
         return self._options(math.floor(50 / self._num_guests(rank)) / 100, self._in_bundle(rank))
 

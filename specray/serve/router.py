@@ -1,5 +1,6 @@
 """The Router deployment. A replica is one engine, with its ranks and its drafters."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -13,39 +14,45 @@ from ray.exceptions import RayTaskError
 
 from specray.blueprint import Blueprint
 from specray.engine.request import Job, Output
-from specray.errors import ConfigError, InvalidRequestError, SpecrayError
+from specray.errors import ConfigError, InvalidRequestError, SpecrayError, UnavailableError
 from specray.serve.actors import Process
 from specray.serve.crew import Crew
 from specray.serve.engine_thread import EngineThread
 from specray.serve.placement import Placement
+from specray.serve.watch import BEATS
 
 logger = logging.getLogger(__name__)
 
 
 class Router:
-    async def __init__(self, blueprint: Blueprint, placement: Placement) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, blueprint: Blueprint, placement: Placement, hang_timeout_s: float
+    ) -> None:
         # By default a busy event loop could keep the engine from the GIL for 5 ms at a time.
         sys.setswitchinterval(0.0002)
         self._stopping = False
+        self._model = blueprint.target.model.identity
         self._proposers = blueprint.speculation.proposers
         self._replica = serve.get_replica_context().replica_id.unique_id
-        self._crew = Crew(blueprint, placement)
+        self._crew = Crew(blueprint, placement, hang_timeout_s)
         try:
             self._engine = await self._crew.start()
         except RayTaskError as error:
             if isinstance(error.cause, ConfigError):
                 raise error.cause from None
             raise
-        self._thread = EngineThread(self._engine, self._die)
-        self._crew.target.closed.add_done_callback(lambda _: self._die(None))
+        self._thread = EngineThread(self._engine, hang_timeout_s / BEATS, self._fail)
+        self._watcher = asyncio.create_task(self._watch())
 
     async def generate(
-        self, jobs: list[Job], streams: bool
+        self, jobs: list[Job], streams: bool, model: str
     ) -> AsyncIterator[list[Output] | SpecrayError]:
         """A refusal is yielded, since Serve would log a raised one as a crash."""
         try:
+            if model != self._model:  # its token ids would mean something else here
+                raise UnavailableError("the model is being replaced; send the request again")
             grammar = jobs[0].sampling.grammar
-            if grammar and (problem := await self._crew.ranks[0].actor.prepare.remote(grammar)):
+            if grammar and (problem := await self._crew.prepare(grammar)):
                 raise InvalidRequestError(problem)
             async with aclosing(self._thread.generate(jobs, streams)) as batches:
                 async for outputs in batches:
@@ -60,7 +67,7 @@ class Router:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
         model = self._crew.draft_model
         links = model.links.values() if model else ()
-        members = [(m.role, m.process, m.state) for m in self._crew.ranks + self._crew.drafters]
+        members = [(m.role, m.process, m.state) for m in self._crew.members]
         return {
             "replica": self._replica,
             "max_model_len": self._engine.max_model_len,
@@ -84,7 +91,7 @@ class Router:
         }
 
     async def metrics(self) -> tuple[str, list[Metric]]:
-        model, drafters = self._crew.draft_model, self._crew.drafters
+        model, drafters = self._crew.draft_model, self._crew.keepers
         counters = {
             "draft_ahead_hits": (model.num_hits if model else 0, "Drafts that were ready."),
             "draft_ahead_misses": (model.num_misses if model else 0, "Outcomes not prepared for."),
@@ -96,10 +103,17 @@ class Router:
         self._stopping = True
         self._crew.stop()
 
-    def _die(self, error: BaseException | None) -> None:
+    async def _watch(self) -> None:
+        self._die(await self._crew.until_lost())
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, ConnectionError):
+            self._die("a rank is gone")
+        else:
+            self._die("its engine failed", error)
+
+    def _die(self, cause: str, error: BaseException | None = None) -> None:
         """Exiting has Serve replace the group at once; an unhealthy replica would first drain."""
         if not self._stopping:
-            lost_rank = error is None or isinstance(error, ConnectionError)
-            cause = "a rank is gone" if lost_rank else "its engine failed"
-            logger.error("This replica stops: %s.", cause, exc_info=None if lost_rank else error)
+            logger.error("This replica stops: %s.", cause, exc_info=error)
             os._exit(1)

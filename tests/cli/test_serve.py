@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from cluster.local import free_ports
 from specray.config import CommandConfig, read_config_file
 from specray.errors import ConfigError
 from specray.validation import parse
-from tests.support.server import free_ports
 
 
 def refusal(*arguments):

@@ -120,9 +120,9 @@ def test_every_kernel_compiles_for_a100_and_h100_and_no_step_waits_midway(tmp_pa
 def test_the_gpu_benchmark_runs_without_ray_pydantic_or_transformers():
     program = (
         "import runpy, sys; sys.modules.update(ray=None, pydantic=None, transformers=None);"
-        "runpy.run_path('gpu.py', run_name='__main__')"
+        "runpy.run_module('benchmarks.gpu', run_name='__main__')"
     )
-    folder = Path(__file__).parents[2] / "benchmarks"
+    folder = Path(__file__).parents[2]
     printed = subprocess.check_output([sys.executable, "-c", program, "--smoke"], cwd=folder)
     assert printed.count(b"speed-up") == 7
 

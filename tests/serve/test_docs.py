@@ -65,6 +65,9 @@ def test_shell(example, server, tiny, tmp_path):
             command = typer.main.get_command(app).commands["serve"]
             given = command.make_context("serve", arguments[1:]).params
             CommandConfig(**{name: value for name, value in given.items() if value})
+        elif program == "specray" and arguments[0] in ("drain", "train-head", "bench"):
+            command = typer.main.get_command(app).commands[arguments[0]]
+            command.make_context(arguments[0], arguments[1:])
         elif program == "specray":
             (tmp_path / "prompts.jsonl").write_text('{"prompt": "hi"}')
             command = [sys.executable, "-m", "specray", *arguments, "--max-tokens", "8"]
@@ -74,9 +77,11 @@ def test_shell(example, server, tiny, tmp_path):
             environment = os.environ | {"MAKEFLAGS": ""}
             subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, env=environment)
         elif program == "python":
-            assert (ROOT / arguments[0]).exists()
+            assert (ROOT / f"{arguments[1].replace('.', '/')}.py").exists()
         else:
-            assert program in ("export", "pytest")
+            assert program in ("export", "pytest", "docker", "kubectl", "ray", "serve")
+            paths = [each for each in arguments if re.match("(cluster|deployments|k8s)/", each)]
+            assert all((ROOT / path).exists() for path in paths)
 
 
 def test_every_setting_and_request_field_is_documented():

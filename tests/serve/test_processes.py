@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -11,11 +12,11 @@ from transformers import AutoTokenizer
 
 from specray import Client, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_DRAFT_MODEL
-from specray.errors import ConfigError
+from specray.errors import ConfigError, UnavailableError
 from specray.models import hub
 from specray.models.families import read_spec
 from specray.serve.loopback import check_listeners
-from tests.support.server import GUARD, Server, wait_for
+from tests.support.server import GUARD, Server, is_alive, wait_for
 from tests.support.tiny import edit_json, load_oracle, save_model
 
 pytestmark = pytest.mark.ray
@@ -99,6 +100,22 @@ def test_a_checkpoint_that_fails_in_a_rank_is_reported_in_one_line(tmp_path):
     log = server.log.read_text()
     assert log.splitlines()[-1].startswith(f"specray: {folder} lacks the tensor model.layers.2")
     assert "Traceback" not in log
+
+
+def test_sigterm_lets_a_running_request_end_and_refuses_new_ones(tmp_path, tiny, plain):
+    long = SamplingParams(seed=5, max_tokens=500, ignore_eos=True)
+    with Server(tmp_path, tiny) as server, Client(server.grpc_address) as client:
+        children = server.process.children(recursive=True)
+        with ThreadPoolExecutor() as pool, server.paused(server.workers("target")[0]["pid"]):
+            running = pool.submit(client.generate, "hi", long)
+            wait_for(lambda: server.status()["requests"], 10, "the request")
+            server.process.terminate()
+            wait_for(lambda: not server.status()["ready"], 10, "failing health")
+            with pytest.raises(UnavailableError, match="shutting down"):
+                client.generate("hi", SEEDED)
+        assert running.result()[0].token_ids == plain("hi", long)[0].token_ids
+        assert server.process.wait(60) == 0
+        assert not any(map(is_alive, children))
 
 
 @pytest.mark.hub

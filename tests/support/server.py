@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,26 +13,55 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from cluster.local import free_ports
+
 GUARD = Path(__file__).parent / "guard"
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
-
-
-def wait_for(condition, seconds, what):
+def wait_for(condition, seconds, what, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
-class Server:
+class Service:
+    """What any running server shows of itself."""
+
+    url, headers = "", None
+
+    @contextlib.contextmanager
+    def paused(self, pid):
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+    def status(self):
+        return httpx.get(f"{self.url}/status", headers=self.headers, timeout=30).json()
+
+    def samples(self):
+        page = httpx.get(f"{self.url}/metrics", timeout=30).text
+        return [
+            sample for family in text_string_to_metric_families(page) for sample in family.samples
+        ]
+
+    def metrics(self, **labels):
+        """By name, summed over the samples that have these labels."""
+        totals = Counter()
+        for sample in self.samples():
+            if labels.items() <= sample.labels.items():
+                totals[sample.name.removeprefix("specray:")] += sample.value
+        return totals
+
+    def workers(self, role):
+        return [worker for worker in self.status()["workers"] if worker["role"] == role]
+
+
+class Server(Service):
     """Every Python process under it is kept from the network, and has an empty home."""
 
     def __init__(
@@ -83,39 +111,10 @@ class Server:
         children = self.process.children(recursive=True)
         self.process.send_signal(number)
         self.process.wait(90)
-        return [child for child in children if _is_alive(child)]
-
-    @contextlib.contextmanager
-    def paused(self, pid):
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
-
-    def status(self):
-        return httpx.get(f"{self.url}/status", headers=self.headers, timeout=30).json()
-
-    def samples(self):
-        page = httpx.get(f"{self.url}/metrics", timeout=30).text
-        return [
-            sample for family in text_string_to_metric_families(page) for sample in family.samples
-        ]
-
-    def metrics(self, **labels):
-        """By name, summed over the samples that have these labels."""
-        totals = Counter()
-        for sample in self.samples():
-            if labels.items() <= sample.labels.items():
-                totals[sample.name.removeprefix("specray:")] += sample.value
-        return totals
-
-    def workers(self, role):
-        return [worker for worker in self.status()["workers"] if worker["role"] == role]
+        return [child for child in children if is_alive(child)]
 
 
-def _is_alive(process):
+def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

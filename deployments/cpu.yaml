@@ -1,0 +1,22 @@
+# SmolLM2-1.7B, drafted by the 135M, on CPUs. A replica takes 9 cores and about 12 GB.
+proxy_location: EveryNode
+http_options:
+  host: 0.0.0.0
+  port: 8000
+grpc_options:
+  port: 9000
+  grpc_servicer_functions: [specray.serve.proxy.add_servicers]
+logging_config:
+  enable_access_log: false
+applications:
+  - name: specray
+    import_path: specray.serve:build_app
+    route_prefix: /
+    args:
+      model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+      speculative_model: HuggingFaceTB/SmolLM2-135M-Instruct
+      device: cpu
+      cpus_per_worker: 4
+      kv_cache_tokens: 16384
+      max_replicas: 4
+      wait_for_nodes: true  # on a cluster of fixed size, false gives an error that says what is missing

@@ -1,0 +1,21 @@
+# Qwen3-8B and its 0.6B drafter on one GPU of 24 GB or more, for each replica.
+proxy_location: EveryNode
+http_options:
+  host: 0.0.0.0
+  port: 8000
+grpc_options:
+  port: 9000
+  grpc_servicer_functions: [specray.serve.proxy.add_servicers]
+logging_config:
+  enable_access_log: false
+applications:
+  - name: specray
+    import_path: specray.serve:build_app
+    route_prefix: /
+    args:
+      model: Qwen/Qwen3-8B
+      speculative_model: Qwen/Qwen3-0.6B
+      device: cuda
+      draft_gpu: shared
+      max_replicas: 4
+      wait_for_nodes: true  # on a cluster of fixed size, false gives an error that says what is missing

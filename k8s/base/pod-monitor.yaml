@@ -1,0 +1,12 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: specray
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: specray
+      ray.io/node-type: head  # its page has all replicas, so other pods' would count them twice
+  podMetricsEndpoints:
+    - port: serve
+      path: /metrics

@@ -1,0 +1,21 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+images:
+  - name: specray
+    newName: specray  # where you pushed the image of cluster/Dockerfile
+    newTag: 0.1.0
+replacements:
+  - source: {kind: ConfigMap, name: serve-configs, fieldPath: data.cpu}
+    targets:
+      - select: {kind: RayService}
+        fieldPaths: [spec.serveConfigV2]
+        options: {create: true}
+patches:
+  - target: {kind: RayService}
+    patch: |
+      - op: add
+        path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
+        value:
+          requests: {cpu: "9", memory: 16Gi}
+          limits: {cpu: "9", memory: 16Gi}

@@ -1,0 +1,179 @@
+"""One cluster of a head and two workers. Its tests run in order, each on the last one's state."""
+
+import contextlib
+import itertools
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from benchmarks import chaos
+from specray import LLM, Client, SamplingParams
+from specray.serve.loopback import check_listeners
+from tests.support.cluster import Cluster
+from tests.support.server import is_alive, wait_for
+from tests.support.tiny import edit_json, save_model
+
+pytestmark = pytest.mark.ray
+
+SEEDED = SamplingParams(seed=3, max_tokens=200, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2, chaos.NODE_CPUS) as running:
+        yield running
+        assert running.outbound.read_text() == ""
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return LLM(tiny, proposers="none")
+
+
+@pytest.fixture(scope="module")
+def pair(tiny, tiny_draft):
+    return {"model": tiny, "speculative_model": tiny_draft, "hang_timeout_s": chaos.HANG_TIMEOUT_S}
+
+
+def health(cluster):
+    return httpx.get(f"{cluster.url}/health", timeout=30).status_code
+
+
+def leftovers(cluster):
+    ours = ("Worker", "Router", "Gateway")
+    actors = [a for a in cluster.listing("actors") if a["class_name"].endswith(ours)]
+    groups = cluster.listing("placement_groups")
+    return [each for each in actors + groups if each["state"] not in ("DEAD", "REMOVED")]
+
+
+@contextlib.contextmanager
+def load(cluster, plain, num_clients=3):
+    """Streams without a break, each of which must be right."""
+    expected, done = plain.generate("hi", SEEDED)[0].token_ids, threading.Event()
+
+    def keep_asking():
+        with Client(cluster.grpc_address) as client:
+            for count in itertools.count(1):
+                pieces = client.stream("hi", SEEDED, timeout=240)
+                assert [token for piece in pieces for token in piece.token_ids] == expected
+                if done.wait(0.2) or count == 2000:
+                    return
+
+    with ThreadPoolExecutor(num_clients) as pool:
+        clients = [pool.submit(keep_asking) for _ in range(num_clients)]
+        try:
+            yield
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+
+
+def test_one_cpu_short_says_so(cluster, pair):
+    cluster.deploy(**pair, tensor_parallel_size=2, cpus_per_worker=6, wait_for_nodes=False)
+    message = cluster.wait_until("DEPLOY_FAILED")["message"]
+    assert "need 18.05 CPUs, but Ray has 18: 0.05 missing" in message
+
+
+def test_a_failed_constructor_says_why_and_leaves_nothing(cluster, tmp_path):
+    folder = save_model(tmp_path)
+    edit_json(tmp_path / "config.json", num_hidden_layers=3)
+    cluster.deploy(model=folder, speculative_model=None)
+    assert "lacks the tensor" in str(cluster.wait_until("DEPLOY_FAILED"))
+    cluster.delete()
+    wait_for(lambda: not leftovers(cluster), 60, "an empty cluster")
+
+
+def test_two_ranks_on_two_nodes_serve_while_the_drafter_has_no_room(cluster, pair, plain):
+    # A rank takes more than half of a node, so none is left for the drafter either.
+    sizes = {"tensor_parallel_size": 2, "cpus_per_worker": 5, "num_speculative_tokens": 2}
+    cluster.deploy(**pair, **sizes, proposers="draft", draft_labels={"kind": "cheap"})
+    cluster.wait_until()
+    assert len({rank["node"] for rank in cluster.workers("target")}) == 2
+    with Client(cluster.grpc_address) as client:
+        (answer,) = client.generate("hi", SEEDED)
+        assert answer.token_ids == plain.generate("hi", SEEDED)[0].token_ids
+        assert answer.speculation.drafted_tokens == 0
+        node = cluster.add_worker(5, {"kind": "cheap"})
+        cluster.wait_for_workers(4)
+        assert cluster.node_of(cluster.workers("draft")[0]["pid"]) is node
+        assert client.generate("hi", SEEDED)[0].speculation.accepted_tokens > 50
+    check_listeners([process for each in cluster.nodes for process in each.processes()], set())
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_rank_fails_health_and_its_whole_group_is_replaced(cluster, number):
+    workers = cluster.wait_for_workers(4)
+    if number == signal.SIGKILL:
+        time.sleep(1.5 * chaos.HANG_TIMEOUT_S)  # idleness is no hang
+        assert cluster.wait_for_workers(4) == workers
+    group = [psutil.Process(worker["pid"]) for worker in workers]
+    os.kill(cluster.workers("target")[1]["pid"], number)
+    wait_for(lambda: health(cluster) == 503, 60, "failing health")
+    wait_for(lambda: not any(map(is_alive, group)), 60, "the group's end")
+    cluster.wait_for_workers(4)
+    assert health(cluster) == 200
+
+
+def test_a_changed_config_rolls_out_under_load(cluster, pair, plain):
+    old = {worker["pid"] for worker in cluster.wait_for_workers(4)}
+    with load(cluster, plain):
+        cluster.deploy(**pair, num_speculative_tokens=2, num_replicas=2)
+        cluster.wait_until()
+        assert old.isdisjoint(worker["pid"] for worker in cluster.wait_for_workers(6))
+    assert cluster.metrics()["requests_resumed_total"] == 0
+
+
+def test_a_shared_prefix_finds_its_replica(cluster):
+    with Client(cluster.grpc_address) as client:
+        for first in range(8):
+            prompts = [[first] * 64 + [last] for last in range(3)]
+            answers = [client.generate(each, SamplingParams(max_tokens=1))[0] for each in prompts]
+            assert [answer.usage.cached_tokens for answer in answers] == [0, 64, 64]
+
+
+@pytest.mark.parametrize(
+    ("victim", "how"), [("draft", "paused"), ("router", "paused"), ("node", "killed")]
+)
+def test_streams_survive(cluster, plain, victim, how):
+    wave = chaos.run_wave(cluster, plain, list(map(chaos.make_ask, range(12))), victim, how)
+    assert wave.num_different == 0
+    assert bool(wave.num_resumed) == (victim != "draft")
+
+
+def test_replicas_follow_the_load_and_drain_when_they_go(cluster, pair, plain):
+    def scale(target_ongoing_requests):
+        policy = {"min_replicas": 1, "max_replicas": 2, "look_back_period_s": 2}
+        policy |= {"upscale_delay_s": 0, "downscale_delay_s": 0, "metrics_interval_s": 0.5}
+        policy["target_ongoing_requests"] = target_ongoing_requests
+        router = {"autoscaling_config": policy, "num_replicas": None}
+        cluster.deploy(router, **pair, num_speculative_tokens=2, num_replicas=2)
+
+    before = cluster.metrics()["requests_resumed_total"]
+    with load(cluster, plain):
+        scale(100)
+        cluster.wait_for_workers(3)
+        scale(0.2)
+        cluster.wait_for_workers(6)
+    assert cluster.metrics()["requests_resumed_total"] == before
+
+
+def test_a_drained_node_hands_over_without_losing_a_request(cluster, plain):
+    before, router = cluster.metrics()["requests_resumed_total"], cluster.workers("router")[0]
+    process = psutil.Process(router["pid"])
+    with load(cluster, plain):
+        cluster.run("specray", "drain", "--node", router["node"])
+        wait_for(lambda: not is_alive(process), 10, "the Router's end")
+    assert cluster.metrics()["requests_resumed_total"] == before
+
+
+def test_after_all_these_deploys_a_delete_leaves_nothing(cluster):
+    assert leftovers(cluster)
+    cluster.delete()
+    wait_for(lambda: not leftovers(cluster), 60, "an empty cluster")

@@ -1,0 +1,91 @@
+"""The Gateway's retries, against Routers that are real engines in this process."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import ActorDiedError
+
+from benchmarks.chaos import make_ask
+from specray import LLM, SamplingParams
+from specray.api.completion import join
+from specray.api.options import Options
+from specray.api.query import Query
+from specray.errors import UnavailableError
+from specray.serve.relay import Patience, Relay
+
+
+@pytest.fixture(scope="module")
+def llm(tiny, tiny_draft):
+    return LLM(tiny, speculative_model=tiny_draft, num_speculative_tokens=3)
+
+
+class Routers:
+    """Each call lives for its number of steps, and then dies or falls silent."""
+
+    def __init__(self, engine, lives, dies=True):
+        self.engine, self.lives, self.dies, self.num_calls = engine, iter(lives), dies, 0
+        self.generate = SimpleNamespace(options=lambda **_: self)
+
+    def remote(self, jobs, streams, model):
+        self.num_calls += 1
+        self.jobs, self.steps_left = jobs, next(self.lives, 10_000)
+        for job in jobs:
+            self.engine.add(job)
+        return self
+
+    async def __anext__(self):
+        self.steps_left -= 1
+        if self.steps_left >= 0:
+            return self.engine.step()
+        if self.dies:
+            raise ActorDiedError
+        await asyncio.Event().wait()
+
+    def cancel(self):
+        for job in self.jobs:
+            self.engine.abort(job.id)
+
+
+def answer(llm, routers, prompt, sampling, patience, **options):
+    async def collect():
+        generation = llm._frontend.start(Query([(prompt, sampling)], None, Options(**options)))
+        batches = Relay(routers, "", patience).generate(generation, streams=True)
+        return join([piece async for batch in batches for piece in batch])
+
+    return asyncio.run(collect())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_request_that_is_lost_after_every_step_gives_the_same_text(llm, seed):
+    prompt, sampling, options = make_ask(seed)
+    routers = Routers(llm._engine, [1] * 1000)
+    resumed = answer(llm, routers, prompt, sampling, Patience(60, 1000, 60), **options)
+    expected = llm.generate(prompt, sampling, **options)
+    assert routers.num_calls > 100
+    assert [(c.text, c.token_ids, c.finish_reason) for c in resumed] == [
+        (c.text, c.token_ids, c.finish_reason) for c in expected
+    ]
+
+
+def test_an_echoed_prompt_and_its_logprobs_come_once(llm):
+    sampling = SamplingParams(seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
+    routers = Routers(llm._engine, [0, 2], dies=False)
+    (resumed,) = answer(llm, routers, "hello", sampling, Patience(0.05, 1, 60), echo=True)
+    (expected,) = llm.generate("hello", sampling, echo=True)
+    assert routers.num_calls == 3
+    assert (resumed.text, resumed.logprobs) == (expected.text, expected.logprobs)
+
+
+def test_a_request_that_keeps_killing_replicas_is_given_up(llm):
+    routers, endless = Routers(llm._engine, [2] * 100), SamplingParams(ignore_eos=True)
+    with pytest.raises(UnavailableError, match="lost its replica 3 time"):
+        answer(llm, routers, "hi", endless, Patience(60, 2, 60))
+    assert routers.num_calls == 3
+
+
+def test_waiting_for_a_replica_spends_no_retry_but_has_an_end(llm):
+    routers = Routers(llm._engine, [0] * 1000, dies=False)
+    with pytest.raises(UnavailableError, match="no replica has been ready"):
+        answer(llm, routers, "hi", SamplingParams(), Patience(0.01, 0, 0.5))
+    assert routers.num_calls > 1
