@@ -52,7 +52,7 @@ def make_ask(seed: int) -> Ask:
         ({"ignore_eos": True, "top_p": 0.9}, {}),
         ({"ignore_eos": True, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "n": 2}, {}),
         ({"min_tokens": 300, "stop": ["ab", "e"]}, {}),
-        ({}, {"regex": "([a-z]{3}[0-9] ){70}"}),
+        ({}, {"structured_outputs": {"regex": "([a-z]{3}[0-9] ){70}"}}),
     ]
     settings, options = kinds[seed % len(kinds)]
     prompt = random.Random(seed).randbytes(10).hex()

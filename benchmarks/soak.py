@@ -35,7 +35,7 @@ async def ask(number: int, grpc: AsyncClient, http: httpx.AsyncClient) -> None:
     prompt = f"{draw.randrange(20):040}" + draw.randbytes(draw.randrange(60)).hex()
     settings = draw.choice(KINDS) | {"max_tokens": 300 if cancelled else draw.randrange(1, 40)}
     if draw.random() < 0.5:
-        options = {"regex": "[a-z ]+"} if draw.random() < 0.2 else {}
+        options = {"structured_outputs": {"regex": "[a-z ]+"}} if draw.random() < 0.2 else {}
         async with aclosing(grpc.stream(prompt, SamplingParams(**settings), **options)) as pieces:
             async for _ in pieces:
                 if cancelled:

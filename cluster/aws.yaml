@@ -12,6 +12,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
+    resources: {}
     node_config:
       InstanceType: m7i.xlarge
       BlockDeviceMappings: &disk
@@ -20,6 +21,7 @@ available_node_types:
   gpu:
     min_workers: 1
     max_workers: 4
+    resources: {}  # found on the machine
     node_config:
       InstanceType: g6e.2xlarge  # one L40S, for deployments/gpu-shared.yaml
       BlockDeviceMappings: *disk

@@ -13,6 +13,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Replicas of {{ $labels.model_name }} keep being replaced. See the ranks' logs.
+      - alert: SpecrayRequestsResumed
+        expr: increase(specray:requests_resumed_total[15m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Requests for {{ $labels.model_name }} lost a replica, and paused.
       - alert: SpecrayDrafterRestarting
         expr: increase(specray:drafter_restarts_total[15m]) > 2
         labels: {severity: warning}
