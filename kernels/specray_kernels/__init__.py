@@ -5,9 +5,10 @@ import warnings
 import torch
 
 from specray_kernels.interface import Heads, Matrix, Ops, Ragged
+from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 
-__all__ = ["Heads", "Matrix", "Ops", "Ragged", "select_ops"]
+__all__ = ["Heads", "Matrix", "Ops", "Quantized", "Ragged", "Weight", "select_ops"]
 
 
 def select_ops(device: torch.device, dtype: torch.dtype, num_threads: int) -> Ops:

@@ -6,15 +6,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from specray_kernels.quantized import Grouping, Weight
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A weight [num_outputs, num_inputs], laid out as the back end that packed it likes."""
+    """A weight [num_outputs, num_inputs], or one for each expert, laid out as its back end likes."""
 
     data: Tensor
     num_outputs: int
     num_inputs: int
     bias: Tensor | None  # [num_outputs]
+    grouping: Grouping | None = None  # if `data` holds codes
+    headers: Tensor | None = None  # their scales, unless `data` holds those too
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,7 @@ class Heads:
     cos_sin: Tensor  # [max positions, head_dim] float32: the cosines, then the sines
     qk_norm: Tensor | None  # [2, head_dim]: RMSNorm weights for queries and keys, before rope
     eps: float
+    first_position: int = 0  # no token sees those before it
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +63,8 @@ class Ops(Protocol):
     activation_dtype: torch.dtype
     capturable: bool  # whether its ops can run inside a CUDA graph
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Move a weight [outputs, inputs] to the device, for `linear` and `embed`."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Move a weight [outputs, inputs], or [experts, outputs, inputs], to the device."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[T, inputs] -> [T, outputs]."""
@@ -67,8 +72,11 @@ class Ops(Protocol):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear`, with its sums kept in float32."""
 
+    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor) -> Tensor:
+        """`linear` by expert e for the rows from starts[e] to starts[e + 1], which are int32."""
+
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
-        """The rows `ids` [T] int32 of the weight, and zeros for ids outside it."""
+        """The rows `ids` [T] int32 of an unquantized weight, and zeros for ids outside it."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum's RMSNorm."""

@@ -1,11 +1,14 @@
 """Every op in plain PyTorch: the oracle for the other back ends, and the last resort."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from specray_kernels import noise
 from specray_kernels.interface import Heads, Matrix, Ops, Ragged
+from specray_kernels.quantized import Quantized, Weight
 
 
 class ReferenceOps(Ops):
@@ -17,11 +20,11 @@ class ReferenceOps(Ops):
         self.activation_dtype = activation_dtype
         self.capturable = False
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        if bias is not None:
-            bias = bias.to(self.device, self.activation_dtype, copy=True)
-        data = weight.to(self.device, self.activation_dtype, copy=True).contiguous()
-        return Matrix(data, weight.shape[0], weight.shape[1], bias)
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, Quantized):
+            weight = weight.dequantize()
+        data = self._keep(weight)
+        return Matrix(data, data.shape[-2], data.shape[-1], bias if bias is None else self._keep(bias))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, matrix.data, matrix.bias)
@@ -30,6 +33,15 @@ class ReferenceOps(Ops):
         if x.is_cuda and x.dtype != torch.float32:
             return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
         return self.linear(x, matrix).float()
+
+    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor) -> Tensor:
+        return torch.cat(
+            [
+                self.linear(rows, replace(matrix, data=matrix.data[expert]))
+                for expert, rows in enumerate(x.split(starts.diff().tolist()))
+                if len(rows)
+            ]
+        )
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         inside = ids.clamp(0, matrix.num_outputs - 1)
@@ -70,11 +82,12 @@ class ReferenceOps(Ops):
             blocks = ragged.block_ids[ragged.block_starts[request] + context // block_size]
             keys, values = (half[blocks, :, context % block_size] for half in cache)
             distance = context[tokens.start - tokens.stop :, None] - context
+            seen = (distance >= 0) & (distance < (heads.window or length))
             out[tokens] = F.scaled_dot_product_attention(
                 queries[tokens].transpose(0, 1).float(),
                 keys.transpose(0, 1).float(),
                 values.transpose(0, 1).float(),
-                attn_mask=(distance >= 0) & (distance < (heads.window or length)),
+                attn_mask=seen & (context >= heads.first_position),
                 enable_gqa=True,
             ).transpose(0, 1)
         return out.flatten(1).contiguous()
@@ -120,6 +133,9 @@ class ReferenceOps(Ops):
         accepted |= residual.sum(1, True) == 0
         certain = torch.zeros_like(target).scatter_(1, token.long(), 1.0)
         logits[rows] = torch.where(accepted, certain, residual).log() * scale
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
 
 
 def _divisor(temperature: Tensor) -> Tensor:

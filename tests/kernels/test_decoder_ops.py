@@ -1,5 +1,7 @@
 """Each back end against the PyTorch reference, which tests/models checks against transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -53,3 +55,14 @@ def test_attention_over_a_ragged_padded_batch(ops, shape, block_size, spans):
     ops.rope_store(qkv, heads, cache, ragged)
     assert_close(cache, expected_cache, equal_nan=True, **CLOSE)
     assert_close(ops.attention(qkv, heads, cache, ragged)[:-3], expected[:-3], **CLOSE)
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_positions_before_the_first_are_not_seen(ops, window):
+    heads = replace(make_heads(4, 2, 16, window), first_position=1)
+    qkv, cache, ragged = make_batch(heads, [(1, 1), (300, 2)], 16)
+    ops.rope_store(qkv, heads, cache, ragged)
+    result = ops.attention(qkv, heads, cache, ragged)
+    assert_close(result, REFERENCE.attention(qkv, heads, cache, ragged), **CLOSE)
+    own_values = qkv[0, -32:].view(2, 1, 16).expand(2, 2, 16)
+    assert_close(result[0], own_values.flatten(), **CLOSE)

@@ -5,11 +5,13 @@ from torch import Tensor
 
 import specray_kernels.cpu._native as native
 from specray_kernels.cpu.arena import Arena
+from specray_kernels.cpu.panels import PANEL, pack_codes, pack_floats
 from specray_kernels.interface import Heads, Matrix, Ragged
+from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 
-PANEL = 16  # outputs that are stored, and computed, side by side
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # enum format in kernels.h
+# `enum format` of kernels.h
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int8": 4, "int4": 5}
 
 
 class CpuOps(ReferenceOps):
@@ -20,26 +22,27 @@ class CpuOps(ReferenceOps):
         self._arena = Arena()
         native.set_num_threads(num_threads)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        num_outputs, num_inputs = weight.shape
-        if num_outputs % PANEL:
-            weight = torch.cat([weight, weight.new_zeros(-num_outputs % PANEL, num_inputs)])
-        panels = weight.unflatten(0, (-1, PANEL)).transpose(1, 2)  # [panels, inputs, PANEL]
-        data = self._arena.empty(panels.shape, weight.dtype).copy_(panels)
-        return Matrix(data, num_outputs, num_inputs, None if bias is None else bias.float())
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, Quantized):
+            data, grouping = pack_codes(weight, self._arena), weight.grouping
+        else:
+            data, grouping = pack_floats(weight, self._arena), None
+        bias = bias if bias is None else self._keep(bias)
+        return Matrix(data, weight.shape[-2], weight.shape[-1], bias, grouping)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        num_rows = x.shape[0]
+        num_rows, grouping = x.shape[0], matrix.grouping
         out = x.new_empty(num_rows, matrix.num_outputs)
         native.linear(
             self._avx2,
             out.data_ptr(),
             x.data_ptr(),
             matrix.data.data_ptr(),
-            _FORMATS[matrix.data.dtype],
+            _FORMATS[grouping.format if grouping else matrix.data.dtype],
             num_rows,
             matrix.num_outputs,
             matrix.num_inputs,
+            *((grouping.size, grouping.num_unused) if grouping else (0, 0)),
         )
         return out if matrix.bias is None else out.add_(matrix.bias)
 
@@ -90,6 +93,7 @@ class CpuOps(ReferenceOps):
             ragged.block_ids.data_ptr(),
             ragged.context_lens.numel(),
             heads.window,
+            heads.first_position,
         )
         return out
 

@@ -1,4 +1,4 @@
-"""The Triton kernels. Dense products stay with cuBLAS, through the reference's.
+"""The Triton kernels. Plain products stay with cuBLAS, through the reference's.
 
 No op reads a tensor on the host, and grids follow from shapes alone, so all can be captured in a
 CUDA graph.
@@ -7,8 +7,9 @@ CUDA graph.
 import torch
 from torch import Tensor
 
-from specray_kernels.gpu import attention, rowwise, sampling
-from specray_kernels.interface import Heads, Ragged
+from specray_kernels.gpu import attention, linear, rowwise, sampling
+from specray_kernels.interface import Heads, Matrix, Ragged
+from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 
 _H100_MULTIPROCESSORS = 132  # assumed where there is no GPU to ask
@@ -23,6 +24,27 @@ class TritonOps(ReferenceOps):
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
             self._num_multiprocessors = properties.multi_processor_count
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if not isinstance(weight, Quantized):
+            return super().pack(weight, bias)
+        codes = weight.codes.to(self.device, copy=True).contiguous()
+        headers = weight.headers().to(self.device).mT.contiguous()
+        bias = bias if bias is None else self._keep(bias)
+        return Matrix(codes, weight.shape[-2], weight.num_inputs, bias, weight.grouping, headers)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.grouping:
+            return linear.multiply(x, matrix, None, x.dtype)
+        return super().linear(x, matrix)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.grouping:
+            return linear.multiply(x, matrix, None, torch.float32)
+        return super().logits(x, matrix)
+
+    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor) -> Tensor:
+        return linear.multiply(x, matrix, starts, x.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.add_rms_norm(x, residual, weight, eps)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specray_kernels.gpu.tiles import find_run, first_tile
 from specray_kernels.interface import Heads, Ragged
 
 _TILE_QUERIES = 64
@@ -50,6 +51,7 @@ def attend(
         num_requests,
         SCALE=math.log2(math.e) / math.sqrt(dim),  # the softmax is taken in base 2
         WINDOW=heads.window,
+        FIRST_POSITION=heads.first_position,
         NUM_KV_HEADS=heads.num_kv_heads,
         GROUP=group,
         DIM=dim,
@@ -82,6 +84,7 @@ def _attend(
     num_requests,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST_POSITION: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -92,19 +95,19 @@ def _attend(
     MIN_SPLIT_LEN: tl.constexpr,
 ):
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    request = _find_request(query_starts, num_requests, tile, GROUP, TILE_QUERIES)
+    request = find_run(query_starts, num_requests, tile, GROUP, TILE_QUERIES)
     first_token = tl.load(query_starts + request)
     num_tokens = tl.load(query_starts + request + 1) - first_token
-    first_query = (tile - _first_tile(first_token, request, GROUP, TILE_QUERIES)) * TILE_QUERIES
+    first_query = (tile - first_tile(first_token, request, GROUP, TILE_QUERIES)) * TILE_QUERIES
     if first_query >= num_tokens * GROUP:
         return
 
     # The positions that any query of the tile sees, and this split's part of them.
     num_cached = tl.load(context_lens + request) - num_tokens
     end = num_cached + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, num_tokens)
-    start = 0
+    start = FIRST_POSITION
     if WINDOW:
-        start = tl.maximum(num_cached + first_query // GROUP + 1 - WINDOW, 0)
+        start = tl.maximum(num_cached + first_query // GROUP + 1 - WINDOW, FIRST_POSITION)
     split_len = tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), MIN_SPLIT_LEN) * MIN_SPLIT_LEN
     start += split * split_len
     end = tl.minimum(end, start + split_len)
@@ -149,24 +152,6 @@ def _attend(
     tl.store(out + places[:, None] * DIM + dims, sums / total[:, None], written)
     if log_totals is not None:
         tl.store(log_totals + places, tl.where(any_seen, top + tl.log2(total), -float("inf")), real)
-
-
-@triton.jit
-def _first_tile(first_token, request, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr):
-    """Each request gets one tile more than its queries fill, which saves a prefix sum."""
-    return first_token * GROUP // TILE_QUERIES + request
-
-
-@triton.jit
-def _find_request(
-    query_starts, num_requests, tile, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr
-):
-    low, high = 0, num_requests
-    while high - low > 1:
-        middle = (low + high) // 2
-        begun = _first_tile(tl.load(query_starts + middle), middle, GROUP, TILE_QUERIES) <= tile
-        low, high = tl.where(begun, middle, low), tl.where(begun, high, middle)
-    return low
 
 
 @triton.jit(do_not_specialize=["num_splits"])

@@ -130,7 +130,7 @@ static void attention_task(const void *shared, isize task) {
             .vector = qkv_of(layer, token, head),
             .out = job->out + (token * layer->num_heads + head) * dim,
             .scores = scores + i * stride,
-            .first = job->window ? max(0, end - job->window) : 0,
+            .first = max(job->first_position, job->window ? end - job->window : 0),
             .end = end,
         };
     }

@@ -6,14 +6,15 @@
 
 typedef ptrdiff_t isize;
 
-enum format { FLOAT32, BFLOAT16, FLOAT16 };
+enum format { FLOAT32, BFLOAT16, FLOAT16, /* codes: */ FP8, INT8, INT4 };
 
 struct linear {
     float *out;         /* [num_rows, num_outputs] */
     const float *x;     /* [num_rows, num_inputs] */
-    const char *panels; /* [ceil(num_outputs / 16), num_inputs, 16] */
+    const char *panels; /* as panels.py lays them out */
     int format;
     isize num_rows, num_outputs, num_inputs;
+    isize group_size, num_unused; /* of codes */
 };
 
 struct add_rms_norm {
@@ -49,7 +50,7 @@ struct attention {
     struct layer layer;
     float *out;
     const int32_t *query_starts, *context_lens, *block_starts, *block_ids;
-    isize num_requests, window;
+    isize num_requests, window, first_position;
 };
 
 struct truncate {

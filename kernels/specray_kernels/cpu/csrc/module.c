@@ -36,15 +36,15 @@ static const struct kernels *choose(int avx2) {
     &job.layer.qkv, &job.layer.cache, &job.layer.num_heads, &job.layer.num_kv_heads, \
         &job.layer.head_dim, &job.layer.num_blocks, &job.layer.block_size
 
-BIND(linear, "nnninnn", &job.out, &job.x, &job.panels, &job.format, &job.num_rows,
-     &job.num_outputs, &job.num_inputs)
+BIND(linear, "nnninnnnn", &job.out, &job.x, &job.panels, &job.format, &job.num_rows,
+     &job.num_outputs, &job.num_inputs, &job.group_size, &job.num_unused)
 BIND(add_rms_norm, "nnnnfnn", &job.out, &job.x, &job.residual, &job.weight, &job.eps,
      &job.num_rows, &job.width)
 BIND(silu_mul, "nnnn", &job.out, &job.gate_up, &job.num_rows, &job.width)
 BIND(rope_store, LAYER_FORMAT "nnfnnn", LAYER, &job.cos_sin, &job.qk_norm, &job.eps,
      &job.positions, &job.slots, &job.num_rows)
-BIND(attention, LAYER_FORMAT "nnnnnnn", LAYER, &job.out, &job.query_starts, &job.context_lens,
-     &job.block_starts, &job.block_ids, &job.num_requests, &job.window)
+BIND(attention, LAYER_FORMAT "nnnnnnnn", LAYER, &job.out, &job.query_starts, &job.context_lens,
+     &job.block_starts, &job.block_ids, &job.num_requests, &job.window, &job.first_position)
 BIND(truncate, "nnnnnnn", &job.logits, &job.temperature, &job.top_k, &job.top_p, &job.min_p,
      &job.num_rows, &job.width)
 BIND(sample, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,

@@ -1,0 +1,116 @@
+"""Weights as small codes, with a scale for each group of consecutive inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BITS = {"int8": 8, "int4": 4, "fp8": 8}
+GROUP_UNIT = 16  # a group's size is a multiple of this
+
+_FP8_MAX = 448.0
+_CHUNK_WEIGHTS = 1 << 18  # on a CPU; their float32 copies stay in the cache
+
+
+@dataclass(frozen=True, slots=True)
+class Grouping:
+    """Groups lie where they do in the whole matrix, so a shard may begin and end inside one."""
+
+    format: str  # a key of BITS
+    size: int
+    num_unused: int = 0  # codes before a row's first input
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """A weight is scale * (code - zero), or for fp8, scale * code as an E4M3 float."""
+
+    grouping: Grouping
+    num_inputs: int
+    codes: Tensor  # [..., outputs, whole groups] uint8; int4 has two in a byte, the low one first
+    scales: Tensor  # [..., outputs, groups] float32
+    zeros: Tensor  # [..., outputs, groups] uint8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.num_inputs
+
+    def __getitem__(self, rows: Tensor) -> "Quantized":
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows])
+
+    def narrow(self, num_unused: int, num_inputs: int) -> "Quantized":
+        grouping = replace(self.grouping, num_unused=num_unused)
+        return replace(self, grouping=grouping, num_inputs=num_inputs)
+
+    def dequantize(self) -> Tensor:
+        grouping, codes = self.grouping, self.codes
+        if grouping.format == "int4":
+            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+        values = (codes.view(torch.float8_e4m3fn) if grouping.format == "fp8" else codes).float()
+        groups = values.unflatten(-1, (-1, grouping.size)) - self.zeros[..., None]
+        weight = (groups * self.scales[..., None]).flatten(-2)
+        return weight.narrow(-1, grouping.num_unused, self.num_inputs)
+
+    def headers(self) -> Tensor:
+        """[..., outputs, groups] int32, as kernels read them: the scale, with the zero in its
+        lowest byte. That leaves 16 bits of precision, and published integer scales have 11.
+
+        Kernels widen fp8 by moving its bits into a float16, which divides it by 256.
+        """
+        if self.grouping.format == "fp8":
+            return (256 * self.scales).view(torch.int32)
+        return (self.scales.view(torch.int32) + 128) & -256 | self.zeros
+
+
+Weight = Tensor | Quantized
+
+
+def join(weights: Sequence[Weight], how: Callable[[list[Tensor]], Tensor]) -> Weight:
+    """`how` is torch.cat or torch.stack. Weights that are stored differently are widened."""
+    coded = [weight for weight in weights if isinstance(weight, Quantized)]
+    if len(coded) < len(weights) or any(each.grouping != coded[0].grouping for each in coded):
+        return how([each.dequantize() if isinstance(each, Quantized) else each for each in weights])
+    parts = zip(*((each.codes, each.scales, each.zeros) for each in coded), strict=True)
+    return Quantized(coded[0].grouping, coded[0].num_inputs, *(how(list(each)) for each in parts))
+
+
+def choose_grouping(format: str, num_inputs: int) -> Grouping:
+    return Grouping(format, 32 if format == "int4" else 64 if num_inputs % 128 else 128)
+
+
+def quantize(weight: Tensor, grouping: Grouping) -> Quantized:
+    """Rounds each weight of [outputs, inputs] to its group's nearest level."""
+    num_inputs = weight.shape[1]
+    num_rows = max(1, _CHUNK_WEIGHTS // num_inputs * (1 if weight.is_cpu else 64))
+    pieces = []
+    for rows in weight.split(num_rows):
+        groups = F.pad(rows.float(), (0, -num_inputs % grouping.size))
+        groups = groups.unflatten(1, (-1, grouping.size))
+        bits = BITS[grouping.format]
+        codes, scales, zeros = _to_fp8(groups) if grouping.format == "fp8" else _to_int(groups, bits)
+        codes = codes.flatten(1)
+        if bits == 4:
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        pieces.append((codes, scales[..., 0], zeros[..., 0].byte()))
+    return Quantized(grouping, num_inputs, *map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scales = _round_scales(groups.abs().amax(2, keepdim=True) / _FP8_MAX)
+    codes = (groups / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+    return codes.view(torch.uint8), scales, torch.zeros_like(scales)
+
+
+def _to_int(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    top = 2**bits - 1
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    scales = _round_scales((high - low) / top)
+    zeros = (-low / scales).round().clamp(0, top)
+    return (groups / scales).round_().add_(zeros).clamp_(0, top).byte(), scales, zeros
+
+
+def _round_scales(scales: Tensor) -> Tensor:
+    """So that a header holds them exactly. A group of zeros must not divide by zero."""
+    return scales.clamp(min=1e-20).bfloat16().float()

@@ -1,0 +1,72 @@
+"""Products by quantized weights and by experts."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specray_kernels.quantized import BITS, Grouping, Quantized, choose_grouping, join, quantize
+
+
+def make_weight(format, num_outputs, num_inputs, num_unused=0):
+    weight = torch.randn(num_outputs, num_unused + num_inputs)
+    if not format:
+        return weight[:, num_unused:]
+    return quantize(weight, choose_grouping(format, num_inputs)).narrow(num_unused, num_inputs)
+
+
+def widen(weight):
+    return (weight.dequantize() if isinstance(weight, Quantized) else weight).double()
+
+
+@pytest.mark.parametrize(("format", "error"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.09)])
+def test_quantizing_loses_no_more_than_its_levels_imply(format, error):
+    """Even steps give an error of range / levels / sqrt(12), and n normals span 4 to 5.3."""
+    weight = torch.randn(2100, 256)
+    weight[0] = 0
+    rounded = quantize(weight, choose_grouping(format, 256)).dequantize()
+    assert error / 2 < (rounded - weight).norm() / weight.norm() < error
+    assert not rounded[0].any()
+
+
+@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("shape", [(1, 1), (17, 33, 5), (150, 256), (70, 200, 31)])
+def test_a_quantized_product_equals_a_float64_product(ops, format, shape):
+    weight, bias = make_weight(format, *shape), torch.randn(shape[0])
+    matrix = ops.pack(weight, bias)
+    for num_rows in [0, 1, 2, 5, 6, 40]:
+        x = torch.randn(num_rows, shape[1])
+        expected = (x.double() @ widen(weight).T + bias).float()
+        assert_close(ops.linear(x, matrix), expected, atol=2e-4, rtol=1e-5)
+
+
+def test_every_finite_fp8_is_widened_exactly(ops):
+    codes = torch.arange(256).byte()
+    codes = codes[codes & 127 != 127, None].repeat(1, 16)
+    ones = torch.ones(len(codes), 1)
+    matrix = ops.pack(Quantized(Grouping("fp8", 16), 16, codes, ones, 0 * ones.byte()))
+    assert torch.equal(ops.logits(torch.eye(16), matrix), codes.view(torch.float8_e4m3fn).float().T)
+
+
+@pytest.mark.parametrize(("format", "bits"), [("int8", 8.25), ("fp8", 8.25), ("int4", 5)])
+def test_weights_stay_packed(ops, format, bits):
+    matrix = ops.pack(make_weight(format, 64, 256))
+    parts = [part for part in (matrix.data, matrix.headers) if part is not None]
+    assert 8 * sum(part.nbytes for part in parts) == bits * 64 * 256
+
+
+@pytest.mark.parametrize("format", BITS)
+def test_a_row_has_the_same_quantized_product_in_any_batch(cpu_ops, format):
+    matrix, x = cpu_ops.pack(make_weight(format, 1000, 700)), torch.randn(20, 700)
+    whole = cpu_ops.linear(x, matrix)
+    for size in range(1, 9):
+        assert torch.equal(torch.cat([cpu_ops.linear(p, matrix) for p in x.split(size)]), whole)
+
+
+@pytest.mark.parametrize("format", [None, *BITS])
+@pytest.mark.parametrize("counts", [(0, 1, 0, 0), (16, 0, 17, 3), (150, 1, 0, 64)])
+def test_each_row_is_multiplied_by_its_own_expert(ops, format, counts):
+    experts = [make_weight(format, 40, 70, 3) for _ in counts]
+    x, starts = torch.randn(sum(counts), 70), torch.tensor([0, *counts]).cumsum(0).int()
+    expected = [rows.double() @ widen(w).T for rows, w in zip(x.split(counts), experts, strict=True)]
+    result = ops.grouped_linear(x, ops.pack(join(experts, torch.stack)), starts)
+    assert_close(result, torch.cat(expected).float(), atol=2e-4, rtol=1e-5)
