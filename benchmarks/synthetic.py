@@ -1,12 +1,15 @@
 """Models with random weights at published shapes. They need no download, Ray or pydantic."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from specray.models.checkpoint import Weights
 from specray.models.decoder import Decoder
+from specray.models.heads import HEADS
+from specray.models.loader import ShardLoader
 from specray.models.parallel import Group
 from specray.models.spec import ModelSpec
 from specray.worker.runner import Runner
@@ -51,16 +54,25 @@ class RandomWeights(Weights):
         self._device = device
         self._drift = drift
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+    def __contains__(self, name: str) -> bool:
+        return name.endswith(".weight")
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        part: tuple[slice, ...] = (),
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
         whole = torch.ones(shape, device=self._device)
         if len(shape) == 2 and not whole.is_meta:
             generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
             whole.normal_(0, shape[1] ** -0.5, generator=generator)
             if self._drift:
                 whole *= torch.empty_like(whole).normal_(1, self._drift, generator=generator)
-        return whole[part].to(self.dtype)
+        return whole[part].to(dtype or self.dtype)
 
-    def check_all_read(self) -> None:
+    def check_all_read(self, is_spare: Callable[[str], bool]) -> None:
         pass
 
 
@@ -81,4 +93,8 @@ def make_runner(
     }
     settings = WorkerSettings(**defaults | changes)
     weights = RandomWeights(ops.device, ops.activation_dtype, drift)
-    return Runner(Decoder(spec, weights, ops, group or Group(), settings.max_model_len), settings)
+    common = weights, ops, group or Group(), settings.max_model_len
+    model, head = Decoder(ShardLoader(spec, *common, settings.quantization)), None
+    if own := settings.head:
+        head = HEADS[type(own)](own, ShardLoader(own.model, *common), model)
+    return Runner(model, settings, head)

@@ -9,14 +9,16 @@ from specray.engine.costs import Costs
 from specray.engine.engine import Engine
 from specray.engine.messages import Executor, Plan, Verdict
 from specray.engine.planner import Planner
-from specray.engine.profiler import profile_drafter, profile_target
-from specray.engine.proposers import FreeProposer
+from specray.engine.profiler import profile_drafter, profile_head, profile_target
+from specray.engine.proposers import FreeProposer, ModelProposer
 from specray.engine.request import Speculation
 from specray.engine.scheduler import Scheduler
 from specray.engine.sizing import Room, count_blocks
 from specray.engine.speculator import Drafters, Speculator
 from specray.proposers.draft_model import DraftExecutor, DraftModelProposer
 from specray.proposers.forced import ForcedProposer
+from specray.models.spec import MedusaSpec
+from specray.proposers.head import HeadProposer
 from specray.proposers.lookup import LookupProposer
 from specray.proposers.prediction import PredictionProposer
 from specray.worker.settings import WorkerSettings
@@ -45,6 +47,8 @@ class Blueprint:
         self, target: Executor[Plan, list[Verdict]], drafter: DraftExecutor | None
     ) -> Costs:
         verify = profile_target(target, self.target)
+        if self.target.head:
+            return Costs(verify, profile_head(target, self.target))
         return Costs(
             verify, profile_drafter(drafter, self.draft) if drafter and self.draft else None
         )
@@ -68,10 +72,11 @@ class Blueprint:
             "prediction": PredictionProposer(),
             "grammar": ForcedProposer(),
         }
-        drafters = None
-        if draft_model:
-            ahead = drafts_ahead and not settings.rejection
-            drafters = Drafters(draft_model, settings.rejection, not on_gpu, ahead)
+        model: ModelProposer | None = draft_model
+        if head := settings.head:
+            model = HeadProposer(target, pool, head.num_heads if isinstance(head, MedusaSpec) else None)
+        ahead = drafts_ahead and bool(draft_model) and not settings.rejection
+        drafters = Drafters(model, settings.rejection, not on_gpu, ahead) if model else None
         speculator = Speculator(Planner(costs, self.max_step_s), free, drafters)
         # A CPU's step is so long that the host's time does not count, while a step planned ahead
         # would keep a new request waiting.

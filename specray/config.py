@@ -31,17 +31,17 @@ def _split_proposers(value: object) -> object:
 
 
 DraftLen = Annotated[int | Literal["auto"], BeforeValidator(_parse_draft_len)]
-Proposers = Annotated[tuple[Literal["draft", "lookup"], ...], BeforeValidator(_split_proposers)]
+Proposers = Annotated[tuple[Literal["draft", "head", "lookup"], ...], BeforeValidator(_split_proposers)]
 
 
 class EngineConfig(Strict):
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A hub name or a folder.")
     speculative_model: str | None = Field(
-        None, min_length=1, description="The draft model: a hub name or a folder."
+        None, min_length=1, description="A draft model or a head: a hub name or a folder."
     )
     num_speculative_tokens: DraftLen = Field("auto", description="Tokens per draft, or auto.")
     proposers: Proposers | None = Field(
-        None, description="A comma list of draft and lookup, or none. Default: all at hand."
+        None, description="A comma list of draft, head and lookup, or none. Default: all at hand."
     )
     acceptance: Literal["coupled", "rejection"] = Field(
         "coupled", description="coupled (one seed, one text) or rejection."
@@ -68,6 +68,12 @@ class EngineConfig(Strict):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="Of the weights: auto (as stored), bfloat16, float16 or float32."
     )
+    quantization: Literal["none", "int8", "int4", "fp8"] = Field(
+        "none", description="Quantize the target's weights at load: none, int8, int4 or fp8."
+    )
+    speculative_quantization: Literal["auto", "none", "int8", "int4", "fp8"] = Field(
+        "auto", description="The same for the draft model or head; auto is int8 on a CPU."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of each GPU's memory to use."
@@ -87,7 +93,7 @@ class EngineConfig(Strict):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if "draft" in self.enabled_proposers and not self.speculative_model:
+        if "draft" in (self.proposers or ()) and not self.speculative_model:
             raise ValueError("the proposer draft needs a speculative_model")
         for small, large in [
             ("max_num_seqs", "max_num_batched_tokens"),
@@ -97,12 +103,6 @@ class EngineConfig(Strict):
             if low and high and low > high:
                 raise ValueError(f"{small} ({low}) must not exceed {large} ({high})")
         return self
-
-    @property
-    def enabled_proposers(self) -> tuple[str, ...]:
-        if self.proposers is not None:
-            return self.proposers
-        return ("draft", "lookup") if self.speculative_model else ("lookup",)
 
 
 class Profile(Strict):
@@ -177,9 +177,6 @@ class ServeConfig(EngineConfig):
 
     @model_validator(mode="after")
     def _check_serving(self) -> Self:
-        for name, profile in self.profiles.items():
-            if missing := set(profile.proposers or ()) - set(self.enabled_proposers):
-                raise ValueError(f"the profile {name} needs {min(missing)} among the proposers")
         if self.draft_ahead and self.acceptance == "rejection":
             raise ValueError("draft_ahead needs the coupled acceptance rule")
         if self.max_replicas and self.max_replicas < self.num_replicas:

@@ -14,12 +14,12 @@ from specray.config import EngineConfig
 from specray.engine.inline import Inline
 from specray.engine.sizing import count_draft_blocks
 from specray.errors import ConfigError, InvalidRequestError
-from specray.models import hub
 from specray.models.parallel import Group
 from specray.proposers.draft_model import DraftModelProposer
 from specray.proposers.drafter import Drafter
 from specray.resolve import resolve
 from specray.validation import parse
+from specray.worker.loading import load_runner
 from specray.worker.resources import usable_cores
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
@@ -34,6 +34,7 @@ class LLM:
             settings["model"] = model
         self._config = config = parse(EngineConfig, settings, ConfigError)
         blueprint, tokenizer = resolve(config, torch.cuda.is_available())
+        self._proposers = blueprint.speculation.proposers
         self._frontend = Frontend(blueprint, tokenizer)
 
         target = _load(blueprint.target)
@@ -95,4 +96,4 @@ class LLM:
 
 
 def _load(settings: WorkerSettings) -> Runner:
-    return Runner.load(settings, hub.fetch_weights(settings.model), Group(), usable_cores())
+    return load_runner(settings, Group(), usable_cores(), quiet=False)

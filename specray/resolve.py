@@ -13,11 +13,13 @@ from specray.engine.request import Speculation
 from specray.errors import ConfigError, VocabularyError
 from specray.models import hub
 from specray.models.families import read_spec
-from specray.models.spec import ModelSpec
+from specray.models.heads.configs import find_mtp, read_head
+from specray.models.spec import HeadSpec, ModelSpec
 from specray.worker.settings import WorkerSettings
 
 _BATCH_LIMITS = {"cpu": (32, 256), "cuda": (256, 2048)}  # requests, tokens
 _HOST_MEMORY_FRACTION = 0.5
+_LEAST_QUANTIZED = 10**7  # parameters; fewer are read from the processor's cache, and gain nothing
 
 
 def resolve(
@@ -27,11 +29,9 @@ def resolve(
         raise ConfigError("device is cuda, but there is no GPU; use --device cpu")
     device = "cuda" if has_gpu and config.device != "cpu" else "cpu"
     spec, tokenizer = _read_model(config.model)
-    if num_ranks > spec.num_heads:
-        raise ConfigError(
-            f"tensor_parallel_size is {num_ranks}, but {spec.name} has only "
-            f"{spec.num_heads} attention heads to share out"
-        )
+    _check_ranks(spec, num_ranks)
+    if spec.scheme and config.quantization != "none":
+        raise ConfigError(f"{spec.name} is quantized already; leave out --quantization")
     if (config.max_model_len or 0) > spec.max_positions:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but {spec.name} handles at most "
@@ -51,16 +51,58 @@ def resolve(
         max_num_batched_tokens=num_tokens,
         memory_fraction=config.gpu_memory_utilization if device == "cuda" else host_fraction,
         rejection=config.acceptance == "rejection",
+        quantization=None if config.quantization == "none" else config.quantization,
     )
+    proposers, head = _choose_proposers(config, spec)
     draft = None
-    if config.speculative_model and "draft" in config.enabled_proposers:
+    if head and "head" in proposers:
+        _check_ranks(head.model, num_ranks)
+        format = _draft_quantization(config, device, head.num_parameters)
+        target = replace(target, head=head, head_quantization=format)
+    elif config.speculative_model and "draft" in proposers:
         draft = _resolve_draft(config.speculative_model, target, tokenizer)
+        format = _draft_quantization(config, device, draft.model.num_parameters)
+        draft = replace(draft, quantization=format)
     length = config.num_speculative_tokens
-    speculation = Speculation(config.enabled_proposers, None if length == "auto" else length)
+    speculation = Speculation(proposers, None if length == "auto" else length)
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
     return Blueprint(target, draft, speculation, *sizes, max_step_s), tokenizer
+
+
+def _check_ranks(spec: ModelSpec, num_ranks: int) -> None:
+    if num_ranks > spec.num_heads:
+        raise ConfigError(
+            f"tensor_parallel_size is {num_ranks}, but {spec.name} has only "
+            f"{spec.num_heads} attention heads to share out"
+        )
+
+
+def _choose_proposers(
+    config: EngineConfig, target: ModelSpec
+) -> tuple[tuple[str, ...], HeadSpec | None]:
+    if config.proposers is not None and set(config.proposers) <= {"lookup"}:
+        return config.proposers, None
+    if config.speculative_model:
+        name = hub.absolute(config.speculative_model)
+        head = read_head(name, hub.fetch_metadata(name), target)
+        at_hand: tuple[str, ...] = ("head" if head else "draft", "lookup")
+    else:
+        head = find_mtp(target)
+        at_hand = ("head", "lookup") if head else ("lookup",)
+    if missing := set(config.proposers or ()) - set(at_hand):
+        raise ConfigError(
+            f"the proposer {min(missing)} needs a speculative_model of that kind; "
+            f"at hand are {' and '.join(at_hand)}"
+        )
+    return config.proposers or at_hand, head
+
+
+def _draft_quantization(config: EngineConfig, device: str, num_parameters: int) -> str | None:
+    if config.speculative_quantization == "auto":
+        return "int8" if device == "cpu" and num_parameters >= _LEAST_QUANTIZED else None
+    return None if config.speculative_quantization == "none" else config.speculative_quantization
 
 
 def _read_model(name: str) -> tuple[ModelSpec, Tokenizer]:

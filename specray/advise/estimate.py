@@ -45,8 +45,10 @@ class Advice(NamedTuple):
 
 
 def advise(task: str, proposer: str, trial: Trial, costs: Costs) -> Advice:
+    longest = (proposer == "head" and trial.longest) or TRIAL_LEN  # Medusa has only so many heads
+
     def by_length(size: int) -> list[Estimate]:
-        return [estimate(trial, proposer, costs, k, size) for k in range(1, TRIAL_LEN + 1)]
+        return [estimate(trial, proposer, costs, k, size) for k in range(1, longest + 1)]
 
     best = {size: max(by_length(size), key=lambda each: each.speed_up) for size in CONCURRENCIES}
     return Advice(task, proposer, len(trial.contexts), by_length(1), best)
@@ -63,6 +65,6 @@ def estimate(trial: Trial, proposer: str, costs: Costs, k: int, size: int) -> Es
     # How many of the requests have a draft varies from step to step, and the cost is not linear.
     odds = [math.comb(size, n) * share**n * (1 - share) ** (size - n) for n in range(size + 1)]
     verify_s = float(np.dot(odds, costs.verify(size + k * np.arange(size + 1), context)))
-    draft_s = k * float(costs.draft(size, context)) if proposer == "draft" and costs.draft else 0.0
+    draft_s = k * float(costs.draft(size, context)) if proposer != "lookup" and costs.draft else 0.0
     tokens_per_step = (sum(trial.runs) + trial.num_undrafted) / num_steps
     return Estimate(k, tokens_per_step, share * draft_s / plain_s, verify_s / plain_s)

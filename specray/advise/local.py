@@ -11,7 +11,7 @@ class LocalPair(LLM):
 
     def status(self) -> dict[str, Any]:
         costs = self._engine.speculator.planner.costs.describe()
-        replica = {"proposers": list(self._config.enabled_proposers), "costs": costs}
+        replica = {"proposers": list(self._proposers), "costs": costs}
         return {"model": self._config.model, "replicas": [replica]}
 
     def stream(

@@ -40,7 +40,7 @@ def make_config(findings: Findings) -> dict[str, Any]:
     profiles = {name: {"proposers": sorted(set(own))} for name, own in paying.items()}
     proposers = sorted({proposer for own in paying.values() for proposer in own})
     config: dict[str, Any] = {"model": findings.model}
-    if "draft" in proposers:
+    if set(proposers) - {"lookup"}:
         config["speculative_model"] = findings.speculative_model or "THE-SERVERS-DRAFT-MODEL"
     config |= {"num_speculative_tokens": "auto", "proposers": proposers}
     return config | {"profiles": profiles} if len(profiles) > 1 else config
@@ -86,7 +86,7 @@ def write_chart(findings: Findings, path: Path) -> None:
     for advice in findings.advice:
         style: dict[str, Any] = {
             "color": f"C{tasks.index(advice.task) % 10}",
-            "linestyle": "-" if advice.proposer == "draft" else ":",
+            "linestyle": ":" if advice.proposer == "lookup" else "-",
         }
         lengths = [each.num_tokens for each in advice.by_length]
         label = f"{advice.task}, {advice.proposer}".replace("$", r"\$")

@@ -58,7 +58,7 @@ def study(
     curves = _replica(subject)["costs"]  # now corrected by the trials' own steps
     costs = Costs(CostCurve(**curves["verify"]), curves["draft"] and CostCurve(**curves["draft"]))
     advice = [advise(*key, trial, costs) for key, trial in trials.items() if trial.contexts]
-    vocabulary = mismatch or ("match" if "draft" in proposers else "no draft model")
+    vocabulary = mismatch or ("match" if set(proposers) - {"lookup"} else "no draft model")
     model = subject.status()["model"]
     return Findings(model, speculative_model, vocabulary, float(costs.verify(1)), advice, skipped)
 

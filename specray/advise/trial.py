@@ -32,12 +32,14 @@ class Trial:
 
     runs: list[int] = field(default_factory=list)  # tokens from one miss to the next
     num_undrafted: int = 0  # steps for which the proposer had no guess
+    longest: int = 0  # of its drafts
     contexts: list[int] = field(default_factory=list)  # each answer's, at its middle
 
     def add(self, pieces: Iterable[Completion]) -> None:
         run, before, piece = 0, SpeculationStats(1, 0, 0), None  # the first step is the prefill's
         for piece in pieces:
             for drafted, accepted in _steps(before, piece.speculation):
+                self.longest = max(self.longest, drafted)
                 self.num_undrafted += not drafted and not run
                 run += accepted + 1 if drafted or run else 0
                 # After a whole draft, the target's own token may have been right too.

@@ -13,7 +13,7 @@ from specray.client import Client
 from specray.errors import InvalidRequestError
 from specray.validation import parse
 
-_STYLES = {"target": "default", "draft": "green", "lookup": "cyan"}
+_STYLES = {"target": "default", "draft": "green", "head": "green", "lookup": "cyan"}
 
 
 def chat(

@@ -78,10 +78,22 @@ class Chunk(NamedTuple):
     draft: Draft | None
 
 
+class HeadOrder(NamedTuple):
+    """A draft that the ranks' own head is to make, from the request's last token on."""
+
+    lease: int
+    first_block: int  # as in Chunk; the blocks past that token's are only lent
+    new_blocks: list[int]
+    num_tokens: int
+    floors: Sequence[float] = ()  # as in DraftOrder
+    chances: Sequence[float] = ()
+
+
 class Plan(NamedTuple):
     released: list[int]
     admitted: list[Admission]
     chunks: list[Chunk]
+    head_orders: Sequence[HeadOrder] = ()  # only in a plan without chunks
 
 
 class Logprob(NamedTuple):
@@ -98,6 +110,7 @@ class Verdict(NamedTuple):
     prompt_logprobs: Sequence[Logprob] = ()  # with the first verdict, from the second token on
     forced: Sequence[int] = ()  # the tokens that its grammar demands next
     error: str = ""  # the request cannot go on
+    draft: Draft | None = None  # all that answers a HeadOrder
 
 
 class DraftOrder(NamedTuple):

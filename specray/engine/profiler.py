@@ -12,6 +12,7 @@ from specray.engine.messages import (
     DraftOrder,
     DraftPlan,
     Executor,
+    HeadOrder,
     Plan,
     Sampling,
     Verdict,
@@ -50,11 +51,24 @@ def profile_drafter(
     return _profile(draft, min(settings.max_num_seqs, settings.max_num_batched_tokens), settings)
 
 
+def profile_head(target: Executor[Plan, list[Verdict]], settings: WorkerSettings) -> CostCurve:
+    def draft(num_tokens: int) -> None:
+        orders = [HeadOrder(lease, 0, [0, 0], 1) for lease in range(num_tokens)]
+        target.submit(Plan([], [], [], orders)).result()
+
+    leases = list(range(settings.max_num_seqs))
+    chunks = [Chunk(lease, 0, 1, 0, [0], True, None) for lease in leases]
+    target.submit(Plan([], _admissions(len(leases)), chunks)).result()
+    curve = _profile(draft, len(leases), settings, reads_context=False)  # of one layer at most
+    target.submit(Plan(leases, [], []))
+    return curve
+
+
 def _admissions(count: int) -> list[Admission]:
     return [Admission(lease, [0], 1, Sampling()) for lease in range(count)]
 
 
-def _profile(run: Callable[[int], None], most: int, settings: WorkerSettings) -> CostCurve:
+def _profile(run: Callable[[int], None], most: int, settings: WorkerSettings, reads_context: bool = True) -> CostCurve:
     on_gpu = settings.device == "cuda"
     sizes: Sequence[int] = [n for n in (GRAPH_BUCKETS if on_gpu else _CPU_SIZES) if n <= most]
     run(1)  # the first pass also maps memory
@@ -69,7 +83,7 @@ def _profile(run: Callable[[int], None], most: int, settings: WorkerSettings) ->
     # One token's pass reads the weights, and context costs in proportion to its bytes.
     spec = settings.model
     kv_values = 2 * len(spec.windows) * spec.num_kv_heads * spec.head_dim
-    share = kv_values * (1 if on_gpu else 2) / spec.num_parameters
+    share = reads_context * kv_values * (2 if on_gpu else 4) / settings.count_weight_bytes(2)
     return CostCurve(sizes[: len(seconds)], seconds, seconds[0] * share, staircase=on_gpu)
 
 

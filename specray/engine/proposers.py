@@ -1,4 +1,4 @@
-"""What the speculator needs of a proposer. Neither kind ever raises."""
+"""What the speculator needs of a proposer. None raises, unless the target is lost."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -29,6 +29,10 @@ class Order(NamedTuple):
 
 
 class ModelProposer(Protocol):
+    """A draft model or a head. An engine has one at most."""
+
+    name: str
+    max_depth: int | None = None  # the longest draft that it can make
     hit_rate: float  # of drafting ahead
 
     def lag(self, request: Request) -> int | None:

@@ -21,7 +21,7 @@ _IDLE_TURNS, _REST_STEPS = 4, 8  # after that many turns without a draft, skip t
 
 @dataclass(frozen=True)
 class Drafters:
-    """The draft model, and what its placement allows."""
+    """The draft model or the head, and what its placement allows."""
 
     proposer: ModelProposer
     rejection: bool = False  # its drafts are sized beforehand, and never cut by what they hold
@@ -63,7 +63,7 @@ class Speculator:
         self.drafting_s = 0.0  # in the latest step
         self.num_proposed: Counter[tuple[str, str]] = Counter()  # by profile and proposer
         self._free = free
-        self._record = TrackRecord()
+        self._record = TrackRecord(drafters.proposer.name if drafters else "")
         self._offers: list[_Offer] = []
         self._probe_credit_s = 0.0
         self._num_idle_turns = self._num_rested = 0
@@ -193,11 +193,12 @@ class Speculator:
 
     def _prospect(self, drafters: Drafters, offer: _Offer, wanted: bool = True) -> Prospect:
         request = offer.request
-        wanted = wanted and "draft" in request.job.speculation.proposers
+        wanted = wanted and drafters.proposer.name in request.job.speculation.proposers
         lag = drafters.proposer.lag(request) if wanted else None
         chance = 0.0 if lag is None else self._record.model_chance(request)
         remaining = self._record.remaining(request)
-        return Prospect(offer.limit, offer.fixed, offer.chances, chance, lag or 0, remaining)
+        limit = min(offer.limit, drafters.proposer.max_depth or offer.limit)
+        return Prospect(limit, offer.fixed, offer.chances, chance, lag or 0, remaining)
 
     def _orders(
         self,
@@ -210,7 +211,7 @@ class Speculator:
         for offer, prospect, length in zip(offers, prospects, drafting.lengths, strict=True):
             if length and drafters.stops_early and not drafters.rejection and not offer.fixed:
                 # It may then go further than its average would justify, since it stops if unsure.
-                floors = [floor / prospect.chance for floor in drafting.floors[1 : offer.limit]]
+                floors = [floor / prospect.chance for floor in drafting.floors[1 : prospect.limit]]
                 orders[offer.request] = Order(1 + len(floors), floors, self._table(offer.request))
             elif length:
                 orders[offer.request] = Order(length)
@@ -224,7 +225,7 @@ class Speculator:
         if not able:
             return {}
         index = min(able, key=lambda index: prospects[index].lag)
-        length, verify = min(_PROBE_LEN, offers[index].limit), self.planner.costs.verify
+        length, verify = min(_PROBE_LEN, prospects[index].limit), self.planner.costs.verify
         seconds = self.planner.drafting_seconds([length], load)
         seconds += float(self.planner.reading_seconds([prospects[index].lag])[0])
         seconds += float(verify(load.num_tokens + 1) - verify(load.num_tokens))
@@ -246,7 +247,7 @@ class Speculator:
         return {offer.request: length for offer, length in zip(offers, lengths, strict=True)}
 
     def _table(self, request: Request) -> list[float]:
-        return list(self._record.calibration(request, "draft").table)
+        return list(self._record.calibration(request).table)
 
     def _exposed(self, drafters: Drafters) -> float:
         return 1 - drafters.proposer.hit_rate if drafters.drafts_ahead else 1.0

@@ -10,18 +10,19 @@ _FIRST_OUTPUT_LEN = 256.0  # expected of an answer, before any has ended
 
 
 class TrackRecord:
-    def __init__(self) -> None:
+    def __init__(self, model: str) -> None:
+        self._model = model  # the name of the proposer that costs passes
         self._calibrations: dict[tuple[str, str], Calibration] = defaultdict(Calibration)
         # The draft model suits one text and not the next, so each lease has its own tally too.
         self._tallies: dict[int, Tally] = defaultdict(lambda: Tally(memory=24, prior_weight=8))
         self._output_lens: dict[str, float] = defaultdict(lambda: _FIRST_OUTPUT_LEN)  # by profile
 
-    def calibration(self, request: Request, proposer: str) -> Calibration:
-        return self._calibrations[request.job.speculation.profile, proposer]
+    def calibration(self, request: Request, proposer: str = "") -> Calibration:
+        return self._calibrations[request.job.speculation.profile, proposer or self._model]
 
     def model_chance(self, request: Request) -> float:
         """For a token that the draft model has not drafted yet."""
-        return self._tallies[request.lease].share(self.calibration(request, "draft").chance)
+        return self._tallies[request.lease].share(self.calibration(request).chance)
 
     def chances(self, request: Request, draft: Draft) -> list[float]:
         if draft.confidences:
@@ -41,7 +42,7 @@ class TrackRecord:
             calibration.record(
                 draft.confidences[i] if draft.confidences else None, guess == token_id
             )
-            if draft.proposer == "draft":
+            if draft.proposer == self._model:
                 self._tallies[request.lease].add(guess == token_id)
             if guess != token_id:
                 break
@@ -49,7 +50,7 @@ class TrackRecord:
     def doubt(self, request: Request) -> None:
         """Before a probe: the draft model's record is old, and must not outweigh the news."""
         self._tallies[request.lease].fade()
-        self.calibration(request, "draft").overall.fade()
+        self.calibration(request).overall.fade()
 
     def note_ending(self, request: Request) -> None:
         profile = request.job.speculation.profile

@@ -1,61 +1,68 @@
 """One rank's shard of the decoder that all supported families share."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from specray.models.checkpoint import Weights
-from specray.models.loader import Layer, ShardLoader
-from specray.models.parallel import Group
-from specray.models.spec import ModelSpec
-from specray_kernels import Ops, Ragged
+from specray.models.loader import ShardLoader
+from specray_kernels import Matrix, Ragged
+
+
+class States(NamedTuple):
+    """[T, hidden size] each."""
+
+    embedded: Tensor
+    tapped: list[Tensor]  # the inputs of the layers that were asked for
+    last: Tensor  # the last layer's output
+    normed: Tensor  # the same after the final norm
 
 
 class Decoder:
-    def __init__(
-        self, spec: ModelSpec, weights: Weights, ops: Ops, group: Group, max_model_len: int
-    ) -> None:
-        self.spec = spec
-        self.ops = ops
-        self.group = group
-        loader = ShardLoader(spec, weights, ops, group, max_model_len)
-        self._first_id = group.share(spec.vocab_size).start
-        self._embedding = loader.vocabulary("model.embed_tokens")
-        self._layers = [loader.layer(index) for index in range(len(spec.windows))]
+    def __init__(self, loader: ShardLoader) -> None:
+        self.spec = spec = loader.spec
+        self.ops = loader.ops
+        self.group = loader.group
+        self._first_id = self.group.share(spec.vocab_size).start
+        self._embedding = loader.embedding("model.embed_tokens")
+        self._layers = [loader.layer(f"model.layers.{i}", i) for i in range(len(spec.windows))]
         self._norm = loader.norm("model.norm")
-        self._lm_head = self._embedding if spec.tied_embeddings else loader.vocabulary("lm_head")
-        weights.check_all_read()
+        self.lm_head = self._embedding
+        if loader.quantization or not spec.tied_embeddings:
+            self.lm_head = loader.lm_head(spec.lm_head_name)
+        loader.weights.check_all_read(lambda name: name.startswith(spec.mtp_prefixes))
 
     def new_cache(self, num_blocks: int, block_size: int) -> list[Tensor]:
-        """Each layer's, uninitialised: on a CPU, only the blocks in use take up memory."""
-        heads = self._layers[0].heads
-        shape = len(self._layers), 2, num_blocks, heads.num_kv_heads, block_size, heads.head_dim
-        return list(torch.empty(shape, dtype=self.ops.activation_dtype, device=self.ops.device))
+        return [layer.new_cache(num_blocks, block_size) for layer in self._layers]
+
+    def embed(self, token_ids: Tensor, table: Matrix | None = None) -> Tensor:
+        """`table` stands in for its own, and is split among the ranks like that."""
+        return self.group.sum(self.ops.embed(token_ids - self._first_id, table or self._embedding))
 
     def forward(
         self, token_ids: Tensor, logit_rows: Tensor, ragged: Ragged, cache: list[Tensor]
     ) -> Tensor:
         """Store the tokens' KV, and return [R, this rank's share of the vocabulary] logits."""
-        ops, eps = self.ops, self.spec.eps
-        x = self.group.sum(ops.embed(token_ids - self._first_id, self._embedding))
-        residual = torch.zeros_like(x)
-        for layer, layer_cache in zip(self._layers, cache, strict=True):
-            x = self._attention(layer, x, residual, layer_cache, ragged)
-            x = self._mlp(layer, x, residual)
-        x = ops.add_rms_norm(x, residual, self._norm, eps)
-        return ops.logits(x.index_select(0, logit_rows), self._lm_head)
+        states = self.states(token_ids, ragged, cache, rows=logit_rows)
+        return self.ops.logits(states.normed, self.lm_head)
 
-    def _attention(
-        self, layer: Layer, x: Tensor, residual: Tensor, cache: Tensor, ragged: Ragged
-    ) -> Tensor:
-        ops = self.ops
-        x = ops.add_rms_norm(x, residual, layer.attention_norm, self.spec.eps)
-        qkv = ops.linear(x, layer.qkv)
-        ops.rope_store(qkv, layer.heads, cache, ragged)
-        x = ops.attention(qkv, layer.heads, cache, ragged)
-        return self.group.sum(ops.linear(x, layer.output))
-
-    def _mlp(self, layer: Layer, x: Tensor, residual: Tensor) -> Tensor:
-        ops = self.ops
-        x = ops.add_rms_norm(x, residual, layer.mlp_norm, self.spec.eps)
-        x = ops.silu_mul(ops.linear(x, layer.gate_up))
-        return self.group.sum(ops.linear(x, layer.down))
+    def states(
+        self,
+        token_ids: Tensor,
+        ragged: Ragged,
+        cache: list[Tensor],
+        taps: tuple[int, ...] = (),
+        rows: Tensor | None = None,  # if given, `last` and `normed` have only these
+    ) -> States:
+        embedded = x = self.embed(token_ids)
+        residual, inputs = torch.zeros_like(x), {}
+        for index, (layer, own_cache) in enumerate(zip(self._layers, cache, strict=True)):
+            x = layer.input_norm.of_sum(x, residual)
+            if index in taps:
+                inputs[index] = residual.clone()
+            x = layer.attend(x, own_cache, ragged)
+            if rows is not None and layer is self._layers[-1]:
+                x, residual = x.index_select(0, rows), residual.index_select(0, rows)
+            x = layer.finish(x, residual)
+        normed = self._norm.of_sum(x, residual)
+        return States(embedded, [inputs.get(index, residual) for index in taps], residual, normed)

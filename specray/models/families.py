@@ -11,11 +11,53 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specray.errors import ConfigError
 from specray.models import hub
-from specray.models.spec import ModelSpec
+from specray.models.schemes import read_scheme
+from specray.models.spec import Mixture, ModelSpec
 
 
 def _attention_bias(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+
+
+def _qwen3_moe(config: Any) -> dict[str, Any]:
+    dense = [
+        layer
+        for layer in range(config.num_hidden_layers)
+        if layer in (config.mlp_only_layers or ()) or (layer + 1) % config.decoder_sparse_step
+    ]
+    mixture = Mixture(config.num_experts, *_expert_settings(config), tuple(dense))
+    return {**_attention_bias(config), "qk_norm": True, "mixture": mixture}
+
+
+def _glm4_moe(config: Any) -> dict[str, Any]:
+    mixture = Mixture(
+        config.n_routed_experts,
+        *_expert_settings(config),
+        dense_layers=tuple(range(config.first_k_dense_replace)),
+        shared_size=config.moe_intermediate_size * config.n_shared_experts,
+        biased_sigmoid=True,
+        scale=config.routed_scaling_factor,
+        num_teams=config.n_group,
+        num_active_teams=config.topk_group,
+    )
+    numbers = range(config.num_hidden_layers, config.num_hidden_layers + config.num_mtp_layers)
+    return {
+        "qkv_bias": config.attention_bias,
+        "qk_norm": config.use_qk_norm,
+        "mixture": mixture,
+        "mtp_layout": "glm4_moe",
+        "mtp_prefixes": tuple(f"model.layers.{number}." for number in numbers),
+    }
+
+
+def _expert_settings(config: Any) -> tuple[int, int, bool]:
+    return config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
+
+
+def _mimo(config: Any) -> dict[str, Any]:
+    numbers = range(getattr(config, "num_nextn_predict_layers", 0))
+    prefixes = tuple(f"model.mtp_layers.{number}." for number in numbers)
+    return {"qkv_bias": True, "mtp_layout": "mimo", "mtp_prefixes": prefixes}
 
 
 # By architecture: its model_type, and how it differs from the plainest decoder.
@@ -24,7 +66,12 @@ FAMILIES: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     "MistralForCausalLM": ("mistral", lambda c: {}),
     "Qwen2ForCausalLM": ("qwen2", lambda c: {"qkv_bias": True}),
     "Qwen3ForCausalLM": ("qwen3", lambda c: {**_attention_bias(c), "qk_norm": True}),
+    "Qwen3MoeForCausalLM": ("qwen3_moe", _qwen3_moe),
+    "Glm4MoeForCausalLM": ("glm4_moe", _glm4_moe),
+    "MiMoForCausalLM": ("mimo", _mimo),
 }
+_CONFIG_TYPES = {"mimo": "qwen2"}  # its own config is code in its folder, and extends this one
+_PARTLY_ROTATED = ("glm4_moe",)  # transformers ignores partial_rotary_factor for the others
 
 # `dynamic` and `longrope` change their table as the context grows, which a KV cache cannot follow.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -32,7 +79,7 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 def read_spec(name: str, folder: Path) -> ModelSpec:
     try:
-        return _read_spec(name, folder)
+        return parse_spec(name, hub.revision_of(name, folder), read_json(folder / "config.json"))
     except Exception as error:  # transformers raises many kinds for a bad value
         raise ConfigError(f"cannot serve {name}: {error}") from None
 
@@ -47,13 +94,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_spec(name: str, folder: Path) -> ModelSpec:
-    raw = read_json(folder / "config.json")
-    traits = _find_family(raw)
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method")
-        raise ConfigError(f"its quantization_config ({method}) is not supported")
-    config: Any = AutoConfig.for_model(**raw)
+def parse_spec(name: str, revision: str | None, raw: dict[str, Any]) -> ModelSpec:
+    traits, quantization = _find_family(raw), raw.get("quantization_config")
+    model_type = _CONFIG_TYPES.get(raw["model_type"], raw["model_type"])
+    config: Any = AutoConfig.for_model(**raw | {"model_type": model_type})
     if config.hidden_act != "silu":
         raise ConfigError(f"hidden_act {config.hidden_act!r} is not supported, only 'silu'")
     if not getattr(config, "is_causal", True):
@@ -65,7 +109,7 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
     frequencies, rope_scale = _read_rope(config, head_dim)
     return ModelSpec(
         name=name,
-        revision=hub.revision_of(name, folder),
+        revision=revision,
         num_embeddings=config.vocab_size,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -79,6 +123,7 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=rope_scale,
         tied_embeddings=config.tie_word_embeddings,
+        scheme=read_scheme(quantization) if quantization else None,
         **traits(config),
     )
 
@@ -99,12 +144,14 @@ def _read_rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
     if rope["rope_type"] not in _ROPE_TYPES:
         supported = ", ".join(_ROPE_TYPES)
         raise ConfigError(f"rope_type {rope['rope_type']!r} is not supported, only {supported}")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError(f"partial_rotary_factor {rope['partial_rotary_factor']} is not supported")
-    if head_dim % 2:
-        raise ConfigError(f"head_dim must be even, not {head_dim}")
+    share = rope.get("partial_rotary_factor", 1)
+    if share != 1 and config.model_type not in _PARTLY_ROTATED:
+        raise ConfigError(f"partial_rotary_factor {share} is not supported")
+    dim = int(head_dim * share)
+    if head_dim % 2 or dim % 2:
+        raise ConfigError(f"head_dim and its rotated part must be even, not {head_dim} and {dim}")
     if rope["rope_type"] == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 
@@ -118,7 +165,7 @@ def _read_max_positions(config: Any) -> int:
 
 
 def _read_windows(config: Any) -> tuple[int, ...]:
-    window = 0 if config.model_type == "llama" else config.sliding_window or 0
+    window = 0 if config.model_type == "llama" else getattr(config, "sliding_window", 0) or 0
     by_type = {"full_attention": 0, "sliding_attention": window}
     types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if unknown := set(types) - set(by_type):

@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, or on the Hugging Face hub. No code or pickle is fetched."""
+"""Finds a model's files: in a folder, or on the Hugging Face hub. No code is fetched."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -7,10 +7,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specray.errors import ConfigError
-from specray.models.spec import ModelSpec
+from specray.models.spec import HeadSpec, Source
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+HEAD_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 
 
 def fetch_metadata(name: str, revision: str | None = None) -> Path:
@@ -19,9 +20,14 @@ def fetch_metadata(name: str, revision: str | None = None) -> Path:
         return _fetch(name, revision, _METADATA)
 
 
-def fetch_weights(spec: ModelSpec, quiet: bool = False) -> Path:
+def fetch_weights(source: Source, quiet: bool = False) -> Path:
+    """A pickle is fetched only for a head that has nothing else."""
     with disable_progress_bars() if quiet else nullcontext():
-        return _fetch(spec.name, spec.revision, _WEIGHTS)
+        folder = _fetch(source.name, source.revision, _WEIGHTS)
+        for name in HEAD_FILES if isinstance(source, HeadSpec) else ():
+            if not any(folder.glob("*.safetensors")):
+                _fetch(source.name, source.revision, [name])
+    return folder
 
 
 def revision_of(name: str, folder: Path) -> str | None:

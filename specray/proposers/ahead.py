@@ -53,7 +53,7 @@ def draft_ahead(
                 break
             if branch.num_computed % pool.block_size:  # it writes into a block that others read
                 copies.append((sequence.table.blocks[num_shared], branch.table.blocks[num_shared]))
-            work.append(Work(branch, 1, length))
+            work.append(Work(branch, branch.num_computed, 1, length))
             outcomes.append(outcome)
     if not work:
         return []

@@ -1,7 +1,7 @@
-"""The draft model's passes, one for each token of a draft."""
+"""The passes of a draft model or a head, one for each token of a draft."""
 
 import math
-from collections.abc import Sequence
+from collections import abc
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +10,20 @@ from torch import Tensor
 
 from specray.engine.calibration import bin_of
 from specray.engine.messages import Distribution, Draft
-from specray.proposers.draft_sequence import DraftSequence
 from specray.worker.batch import Segment
 from specray.worker.rows import Rows
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
+from specray.worker.sequence import Sequence
 
 
 class Work(NamedTuple):
-    sequence: DraftSequence
-    num_read: int  # known tokens to compute
+    sequence: Sequence
+    start: int
+    num_read: int  # known tokens to compute from there
     length: int  # tokens to draft after them, at most
-    floors: Sequence[float] = ()  # as in DraftOrder
-    chances: Sequence[float] = ()
+    floors: abc.Sequence[float] = ()  # as in DraftOrder
+    chances: abc.Sequence[float] = ()
 
 
 def run_passes(runner: Runner, sampler: Sampler, work: list[Work]) -> list[Draft]:
@@ -30,8 +31,8 @@ def run_passes(runner: Runner, sampler: Sampler, work: list[Work]) -> list[Draft
 
     Tokens stay on the device from pass to pass. Unless there are floors, the host waits only once.
     """
-    segments = [s.segment(s.num_computed, count, min(length, 1)) for s, count, length, *_ in work]
-    logits = runner.forward(segments)
+    segments = [s.segment(start, count, min(length, 1)) for s, start, count, length, *_ in work]
+    logits = runner.draft(0, segments)
     work = [item for item in work if item.length]
     if not work:
         runner.synchronize()
@@ -48,7 +49,7 @@ def run_passes(runner: Runner, sampler: Sampler, work: list[Work]) -> list[Draft
         so_far = tokens[where, :step]
         if step:
             segments = [Segment([0], len(s.token_ids) + step - 1, s.blocks, 1) for s in sequences]
-            logits = runner.forward(segments, token_ids=so_far[:, -1])
+            logits = runner.draft(step, segments, token_ids=so_far[:, -1])
         rows = Rows.for_drafting(sequences, so_far)
         if runner.settings.rejection:
             tokens[where, step], top = sampler.sample_from_top(logits, rows)

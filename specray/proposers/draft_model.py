@@ -20,6 +20,8 @@ _MAX_SEEN = 1 << 16
 
 
 class DraftModelProposer(ModelProposer):
+    name = "draft"
+
     def __init__(self, max_model_len: int, block_size: int) -> None:
         self.hit_rate = 0.5
         self.num_hits = self.num_misses = 0  # of drafting ahead

@@ -52,7 +52,8 @@ class Drafter:
             length, num_read = min(order.num_tokens, room), min(sequence.gap, budget)
             if budget and sequence.grow(self.pool, max(length - 1, 0)):
                 length = length if num_read == sequence.gap else 0
-                work.append(Work(sequence, num_read, length, order.floors, order.chances))
+                span = sequence.num_computed, num_read
+                work.append(Work(sequence, *span, length, order.floors, order.chances))
                 budget -= num_read
         drafts = run_passes(self._runner, self._sampler, work) if work else []
         for item in work:

@@ -65,14 +65,12 @@ class _Worker:
             torch.cuda.set_device(gpu_index(self._gpu_ids, os.environ.get("CUDA_VISIBLE_DEVICES")))
 
     def _load(self, group: "Group", threads: Threads) -> None:
-        from specray.models import hub
+        from specray.worker.loading import load_runner
         from specray.worker.resources import usable_cores
-        from specray.worker.runner import Runner
 
         cores = usable_cores()
         num_threads = min(cores, threads.reserved or max(1, cores // threads.num_sharing))
-        folder = hub.fetch_weights(self._settings.model, quiet=True)
-        self._runner = Runner.load(self._settings, folder, group, num_threads)
+        self._runner = load_runner(self._settings, group, num_threads)
 
     def _listen(self, execute: Callable[[Any], object], plan_type: type, replies: bool) -> Endpoint:
         listener = Listener(self._host)

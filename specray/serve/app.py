@@ -39,13 +39,17 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
 
 def make_blueprint(config: ServeConfig, has_gpu: bool) -> Blueprint:
-    return resolve(config, has_gpu, config.tensor_parallel_size, config.num_replicas)[0]
+    blueprint, _ = resolve(config, has_gpu, config.tensor_parallel_size, config.num_replicas)
+    for name, profile in config.profiles.items():
+        if missing := set(profile.proposers or ()) - set(blueprint.speculation.proposers):
+            raise ConfigError(f"the profile {name} needs {min(missing)} among the proposers")
+    return blueprint
 
 
 def bind(
     config: ServeConfig, blueprint: Blueprint, cluster: Mapping[str, float]
 ) -> serve.Application:
-    placement = Placement.plan(config, blueprint.target.device == "cuda", cluster)
+    placement = Placement.plan(config, blueprint.target.device == "cuda", bool(blueprint.draft), cluster)
     if cluster and not config.wait_for_nodes:
         placement.check(cluster)
     bundles, labels = placement.bundles(), placement.target_labels

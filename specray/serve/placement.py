@@ -32,9 +32,11 @@ class Placement:
     draft_labels: dict[str, str]
 
     @classmethod
-    def plan(cls, config: ServeConfig, on_gpus: bool, cluster: Mapping[str, float]) -> "Placement":
+    def plan(
+        cls, config: ServeConfig, on_gpus: bool, has_drafters: bool, cluster: Mapping[str, float]
+    ) -> "Placement":
         num_ranks = config.tensor_parallel_size
-        num_drafters = config.num_draft_workers if "draft" in config.enabled_proposers else 0
+        num_drafters = config.num_draft_workers if has_drafters else 0
         most = (config.max_replicas or config.num_replicas) * (num_ranks + num_drafters)
         own = cluster.get("GPU", 0) >= most or bool(config.draft_labels)
         share = config.draft_gpu == "shared" or (config.draft_gpu == "auto" and not own)

@@ -11,34 +11,40 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specray.models.decoder import Decoder
 from specray.worker.batch import Batch, Segment, Shape, flatten
 from specray.worker.settings import GRAPH_BUCKETS, WorkerSettings
 from specray.worker.staging import Staging
+from specray_kernels import Ragged
+
+Forward = Callable[[Tensor, Tensor, Ragged, list[Tensor]], Tensor]  # as Decoder.forward
 
 
 class Graphs:
     """Without CUDA, a replay runs the model on the same padded, static buffers."""
 
     def __init__(
-        self, model: Decoder, cache: list[Tensor], settings: WorkerSettings, staging: Staging
+        self,
+        cache: list[Tensor],
+        settings: WorkerSettings,
+        staging: Staging,
+        forward: Forward,
+        most_tokens: int,
+        num_columns: int,  # of its logits
     ) -> None:
-        self._model = model
+        self._forward = forward
         self._cache = cache
         self._staging = staging
         self._block_size = settings.block_size
-        last = bisect.bisect_left(GRAPH_BUCKETS, settings.max_num_batched_tokens)
-        buckets = GRAPH_BUCKETS[: last + 1]
+        buckets = GRAPH_BUCKETS[: bisect.bisect_left(GRAPH_BUCKETS, most_tokens) + 1]
         self._shapes = [Shape(size, min(size, settings.max_num_seqs), size) for size in buckets]
         self.max_tokens = buckets[-1]
 
-        device, largest = model.ops.device, self._shapes[-1]
+        device, largest = cache[0].device, self._shapes[-1]
         num_block_ids = largest.num_requests * -(-settings.max_model_len // settings.block_size)
         self._inputs = torch.zeros(
             sum(largest.sizes) + num_block_ids, dtype=torch.int32, device=device
         )
-        width = len(model.group.share(model.spec.vocab_size))
-        self._logits = torch.empty(self.max_tokens, width, device=device)
+        self._logits = torch.empty(self.max_tokens, num_columns, device=device)
         # The largest comes first, so that the others fit in the memory that it leaves.
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._replays = {shape: self._capture(shape, pool) for shape in reversed(self._shapes)}
@@ -57,7 +63,7 @@ class Graphs:
         self._staging.upload(flat, out=self._inputs[: len(flat)])
 
     def _run(self, batch: Batch) -> None:
-        self._logits[: len(batch.logit_rows)] = self._model.forward(*batch, self._cache)
+        self._logits[: len(batch.logit_rows)] = self._forward(*batch, self._cache)
 
     def _capture(self, shape: Shape, pool: object) -> Callable[[], None]:
         run = partial(self._run, Batch.view(self._inputs, shape))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specray.engine.messages import Distribution, Sampling
 from specray.models.decoder import Decoder
+from specray.models.parallel import Group
 from specray.worker.penalties import apply_bias, apply_masks, apply_penalties
 from specray.worker.rows import Rows, Stream
 from specray.worker.staging import Staging
@@ -18,12 +19,12 @@ _MAX_EXCHANGED = 256  # the largest top-k for which ranks exchange candidates, n
 class Sampler:
     """Takes this rank's columns of the logits, and overwrites them. It never waits for a GPU."""
 
-    def __init__(self, model: Decoder, staging: Staging) -> None:
+    def __init__(self, model: Decoder, staging: Staging, group: Group | None = None) -> None:
         self._ops = model.ops
-        self._group = model.group
+        self._group = group or model.group
         self._staging = staging
         self._vocab_size = model.spec.vocab_size
-        self._first_id = model.group.share(self._vocab_size).start
+        self._first_id = self._group.share(self._vocab_size).start
 
     def sample(
         self,

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from specray.models.spec import ModelSpec
+from specray.models.spec import HeadSpec, ModelSpec
 
 GRAPH_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 
@@ -18,3 +18,17 @@ class WorkerSettings:
     max_num_batched_tokens: int
     memory_fraction: float  # of a GPU's total memory, or of the host's free memory
     rejection: bool  # the acceptance rule; coupled otherwise
+    quantization: str | None = None  # at load
+    head: HeadSpec | None = None
+    head_quantization: str | None = None
+
+    def count_weight_bytes(self, float_bytes: int) -> int:
+        """Roughly, over all ranks."""
+        parts = [(self.model, self.model.num_parameters, self.quantization)]
+        if head := self.head:
+            parts.append((head.model, head.num_parameters, self.head_quantization))
+        total = 0
+        for model, count, format in parts:
+            format = model.scheme.format if model.scheme else format
+            total += count * (5 if format == "int4" else 8 if format else 8 * float_bytes) // 8
+        return total

@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from specray.engine.messages import Chunk, Distribution, Logprob, Plan, Verdict
+from specray.engine.messages import Chunk, Distribution, HeadOrder, Logprob, Plan, Verdict
+from specray.models.parallel import Group
+from specray.proposers.draft_loop import Work, run_passes
 from specray.worker.batch import Segment
 from specray.worker.grammar import Constraint, Grammars
 from specray.worker.logprobs import report_logprobs
@@ -27,7 +29,10 @@ class Target:
         self._prompt_logprobs: dict[int, list[Logprob]] = defaultdict(list)
         self._runner = runner
         self._sampler = Sampler(runner.model, runner.staging)
+        self._head_sampler = Sampler(runner.model, runner.staging, Group())  # it gets whole rows
         warm_up(runner, self._sampler, drafts=False)
+        if runner.settings.head:
+            warm_up(runner, self._head_sampler, drafts=True)
 
     @torch.inference_mode()
     def execute(self, plan: Plan) -> list[Verdict]:
@@ -40,9 +45,13 @@ class Target:
             if (grammar := admission.sampling.grammar) and self._runner.model.group.rank == 0:
                 output_ids = admission.token_ids[admission.num_prompt_tokens :]
                 self._constraints[admission.lease] = self.grammars.start(grammar, output_ids)
-        if not plan.chunks:
+        if not plan.chunks and not plan.head_orders:
             return []
         self._runner.staging.reset()
+        if plan.head_orders:
+            work = list(map(self._head_work, plan.head_orders))
+            drafts = run_passes(self._runner, self._head_sampler, work)
+            return [Verdict(draft.lease, [], [], draft=draft) for draft in drafts]
         segments = [self._segment(chunk) for chunk in plan.chunks]
         logits = self._runner.forward(segments)
         if any(map(self._num_scored, plan.chunks)):
@@ -51,6 +60,12 @@ class Target:
             return self._verify(logits, chunks)
         self._runner.synchronize()
         return []
+
+    def _head_work(self, order: HeadOrder) -> Work:
+        sequence = self.sequences[order.lease]
+        sequence.blocks[order.first_block :] = array("i", order.new_blocks)
+        last = len(sequence.token_ids) - 1
+        return Work(sequence, last, 1, order.num_tokens, order.floors, order.chances)
 
     def _segment(self, chunk: Chunk) -> Segment:
         sequence = self.sequences[chunk.lease]

@@ -16,9 +16,11 @@ def warm_up(runner: Runner, sampler: Sampler, drafts: bool) -> None:
     ids = list(range(min(DRAFT_TOP_K, runner.model.spec.vocab_size)))
     drafted = {0: (0, Distribution(ids, [1 / len(ids)] * len(ids)))}
     for sampling in _SETTINGS:
-        sequence = Sequence(Admission(0, [0], 1, sampling))
-        sequence.blocks.append(0)
-        logits, rows = runner.forward([sequence.segment(0, 1, 1)]), Rows([sequence], [1], [[]])
+        sequence = Sequence(Admission(0, [0, 0], 2, sampling))
+        sequence.blocks.extend([0, 0])
+        segments, rows = [sequence.segment(1, 1, 1)], Rows([sequence], [1], [[]])
+        runner.forward([sequence.segment(0, 1, 1)])
+        logits = runner.draft(0, segments) if drafts else runner.forward(segments)
         sampler.sample(logits.clone(), rows)
         if runner.settings.rejection and drafts:
             sampler.sample_from_top(logits, rows)
