@@ -15,9 +15,9 @@ from specray.engine.request import Speculation
 from specray.engine.scheduler import Scheduler
 from specray.engine.sizing import Room, count_blocks
 from specray.engine.speculator import Drafters, Speculator
+from specray.models.spec import MedusaSpec
 from specray.proposers.draft_model import DraftExecutor, DraftModelProposer
 from specray.proposers.forced import ForcedProposer
-from specray.models.spec import MedusaSpec
 from specray.proposers.head import HeadProposer
 from specray.proposers.lookup import LookupProposer
 from specray.proposers.prediction import PredictionProposer
@@ -74,7 +74,9 @@ class Blueprint:
         }
         model: ModelProposer | None = draft_model
         if head := settings.head:
-            model = HeadProposer(target, pool, head.num_heads if isinstance(head, MedusaSpec) else None)
+            model = HeadProposer(
+                target, pool, head.num_heads if isinstance(head, MedusaSpec) else None
+            )
         ahead = drafts_ahead and bool(draft_model) and not settings.rejection
         drafters = Drafters(model, settings.rejection, not on_gpu, ahead) if model else None
         speculator = Speculator(Planner(costs, self.max_step_s), free, drafters)

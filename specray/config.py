@@ -31,7 +31,9 @@ def _split_proposers(value: object) -> object:
 
 
 DraftLen = Annotated[int | Literal["auto"], BeforeValidator(_parse_draft_len)]
-Proposers = Annotated[tuple[Literal["draft", "head", "lookup"], ...], BeforeValidator(_split_proposers)]
+Proposers = Annotated[
+    tuple[Literal["draft", "head", "lookup"], ...], BeforeValidator(_split_proposers)
+]
 
 
 class EngineConfig(Strict):

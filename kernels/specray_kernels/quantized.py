@@ -38,7 +38,9 @@ class Quantized:
         return *self.codes.shape[:-1], self.num_inputs
 
     def __getitem__(self, rows: Tensor) -> "Quantized":
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows])
+        return replace(
+            self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows]
+        )
 
     def narrow(self, num_unused: int, num_inputs: int) -> "Quantized":
         grouping = replace(self.grouping, num_unused=num_unused)
@@ -89,7 +91,9 @@ def quantize(weight: Tensor, grouping: Grouping) -> Quantized:
         groups = F.pad(rows.float(), (0, -num_inputs % grouping.size))
         groups = groups.unflatten(1, (-1, grouping.size))
         bits = BITS[grouping.format]
-        codes, scales, zeros = _to_fp8(groups) if grouping.format == "fp8" else _to_int(groups, bits)
+        codes, scales, zeros = (
+            _to_fp8(groups) if grouping.format == "fp8" else _to_int(groups, bits)
+        )
         codes = codes.flatten(1)
         if bits == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4

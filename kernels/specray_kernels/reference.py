@@ -24,7 +24,9 @@ class ReferenceOps(Ops):
         if isinstance(weight, Quantized):
             weight = weight.dequantize()
         data = self._keep(weight)
-        return Matrix(data, data.shape[-2], data.shape[-1], bias if bias is None else self._keep(bias))
+        return Matrix(
+            data, data.shape[-2], data.shape[-1], bias if bias is None else self._keep(bias)
+        )
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, matrix.data, matrix.bias)

@@ -40,7 +40,7 @@ def make_config(findings: Findings) -> dict[str, Any]:
     profiles = {name: {"proposers": sorted(set(own))} for name, own in paying.items()}
     proposers = sorted({proposer for own in paying.values() for proposer in own})
     config: dict[str, Any] = {"model": findings.model}
-    if set(proposers) - {"lookup"}:
+    if "draft" in proposers or ("head" in proposers and findings.speculative_model):
         config["speculative_model"] = findings.speculative_model or "THE-SERVERS-DRAFT-MODEL"
     config |= {"num_speculative_tokens": "auto", "proposers": proposers}
     return config | {"profiles": profiles} if len(profiles) > 1 else config

@@ -68,7 +68,9 @@ def _admissions(count: int) -> list[Admission]:
     return [Admission(lease, [0], 1, Sampling()) for lease in range(count)]
 
 
-def _profile(run: Callable[[int], None], most: int, settings: WorkerSettings, reads_context: bool = True) -> CostCurve:
+def _profile(
+    run: Callable[[int], None], most: int, settings: WorkerSettings, reads_context: bool = True
+) -> CostCurve:
     on_gpu = settings.device == "cuda"
     sizes: Sequence[int] = [n for n in (GRAPH_BUCKETS if on_gpu else _CPU_SIZES) if n <= most]
     run(1)  # the first pass also maps memory

@@ -53,7 +53,9 @@ class ShardLoader:
 
     def lm_head(self, name: str, size: int | None = None) -> Matrix:
         """For the model's vocabulary, or one of this size. Four bits would cost too much here."""
-        rows = _Side(size or self.spec.num_embeddings, self.group.share(size or self.spec.vocab_size))
+        rows = _Side(
+            size or self.spec.num_embeddings, self.group.share(size or self.spec.vocab_size)
+        )
         format = "int8" if self.quantization == "int4" else self.quantization
         return self.ops.pack(self._read(name, rows, self._hidden, format))
 
@@ -136,7 +138,9 @@ class ShardLoader:
             bias,
             ops.pack(join([self._gate_up(each, inner) for each in experts], torch.stack)),
             ops.pack(join([self._down(each, inner) for each in experts], torch.stack)),
-            self._mlp(f"{name}.shared_experts", mixture.shared_size) if mixture.shared_size else None,
+            self._mlp(f"{name}.shared_experts", mixture.shared_size)
+            if mixture.shared_size
+            else None,
         )
 
     def _gate_up(self, name: str, inner: _Side) -> Weight:

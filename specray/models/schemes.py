@@ -22,7 +22,9 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
         rows, columns = config.get("weight_block_size") or (0, 0)
         return Scheme("fp8", (_check_tile(rows, columns),))
     if method != "compressed-tensors":
-        raise ConfigError(f"quant_method {method!r} is not supported, only compressed-tensors and fp8")
+        raise ConfigError(
+            f"quant_method {method!r} is not supported, only compressed-tensors and fp8"
+        )
     for name in ("kv_cache_scheme", "transform_config", "sparsity_config"):
         if config.get(name) and config[name].get("format") != "dense":
             raise ConfigError(f"compressed-tensors with a {name} is not supported")
@@ -35,7 +37,9 @@ def _read_group(group: dict[str, Any]) -> tuple[str, tuple[int, int]]:
     weights, activations = group["weights"], group.get("input_activations")
     kind = weights.get("type", "int"), weights["num_bits"]
     if kind not in _FORMATS:
-        raise ConfigError(f"weights of {kind[0]}{kind[1]} are not supported, only {', '.join(BITS)}")
+        raise ConfigError(
+            f"weights of {kind[0]}{kind[1]} are not supported, only {', '.join(BITS)}"
+        )
     if activations and activations.get("type", "int") == "int":
         raise ConfigError("integer input_activations (W8A8, W4A8) are not supported")
     tiles = {

@@ -49,7 +49,9 @@ def make_blueprint(config: ServeConfig, has_gpu: bool) -> Blueprint:
 def bind(
     config: ServeConfig, blueprint: Blueprint, cluster: Mapping[str, float]
 ) -> serve.Application:
-    placement = Placement.plan(config, blueprint.target.device == "cuda", bool(blueprint.draft), cluster)
+    placement = Placement.plan(
+        config, blueprint.target.device == "cuda", bool(blueprint.draft), cluster
+    )
     if cluster and not config.wait_for_nodes:
         placement.check(cluster)
     bundles, labels = placement.bundles(), placement.target_labels

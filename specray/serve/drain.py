@@ -1,5 +1,6 @@
 """Lets running requests end before a server, or one node of a cluster, is stopped."""
 
+import asyncio
 import contextlib
 import subprocess
 import sys
@@ -17,12 +18,15 @@ _FLUSH_S = 0.5  # for the proxy to write the last messages
 
 
 def drain_gateways(timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    for name, application in serve.status().applications.items():
-        if {"Gateway", "Router"} <= application.deployments.keys():
-            with contextlib.suppress(TimeoutError):
-                draining = serve.get_app_handle(name).broadcast("drain")
-                draining.results(timeout_s=max(0, deadline - time.monotonic()))
+    async def drain(names: list[str]) -> None:  # in Serve's throughput mode, handles need a loop
+        async with asyncio.timeout(timeout_s):
+            calls = (serve.get_app_handle(name).broadcast("drain") for name in names)
+            await asyncio.gather(*(call.results_async() for call in calls))
+
+    applications = serve.status().applications.items()
+    ours = [name for name, each in applications if {"Gateway", "Router"} <= set(each.deployments)]
+    with contextlib.suppress(TimeoutError):
+        asyncio.run(drain(ours))
     time.sleep(_FLUSH_S)
 
 

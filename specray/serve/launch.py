@@ -42,9 +42,10 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
         else:
             _check_ports(config)
             blueprint = make_blueprint(config, torch.cuda.is_available())
-            for settings in filter(None, [blueprint.target, blueprint.draft]):
-                report(f"Fetching {settings.model.name}")
-                hub.fetch_weights(settings.model)
+            target, draft = blueprint.target, blueprint.draft
+            for source in filter(None, [target.model, target.head, draft and draft.model]):
+                report(f"Fetching {source.name}")
+                hub.fetch_weights(source)
             report("Starting Ray")
             stack.enter_context(local_ray(**options))
         application = bind(config, blueprint, ray.cluster_resources())

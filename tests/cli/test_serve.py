@@ -53,7 +53,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     text = "model: modèle\r\n\r\nmax-num-seqs: '8'\r\nproposers: none\r\n"
     (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
     config = parse(CommandConfig, read_config_file(tmp_path / "a.yaml"), ConfigError)
-    assert (config.model, config.max_num_seqs, config.enabled_proposers) == ("modèle", 8, ())
+    assert (config.model, config.max_num_seqs, config.proposers) == ("modèle", 8, ())
 
 
 @pytest.mark.parametrize(
@@ -72,5 +72,5 @@ def test_a_bad_file_is_explained(tmp_path, text, named):
 
 
 def test_only_the_default_model_brings_the_default_draft():
-    assert CommandConfig().enabled_proposers == ("draft", "lookup")
+    assert CommandConfig().speculative_model.endswith("135M-Instruct")
     assert CommandConfig(model="x").speculative_model is None

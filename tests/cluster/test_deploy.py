@@ -161,7 +161,7 @@ def test_replicas_follow_the_load_and_drain_when_they_go(cluster, pair, plain):
         cluster.wait_for_workers(3)
         scale(0.2)
         cluster.wait_for_workers(6)
-    assert cluster.metrics()["requests_resumed_total"] == before
+    assert cluster.metrics()["requests_resumed_total"] in (0, before)  # a new Gateway counts anew
 
 
 def test_a_drained_node_hands_over_without_losing_a_request(cluster, plain):

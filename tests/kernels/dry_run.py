@@ -19,16 +19,24 @@ from specray.engine.messages import (
     Chunk,
     DraftOrder,
     DraftPlan,
+    HeadOrder,
     Plan,
     Sampling,
 )
+from specray.models.spec import Mixture, MtpSpec
 from specray.proposers.drafter import Drafter
 from specray.worker.target import Target
 from specray_kernels.gpu import TritonOps
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most for one block
 KERNELS = {"_add_rms_norm", "_silu_mul", "_rope_store", "_attend", "_merge"}
-KERNELS |= {"_sample", "_truncate", "_reject"}
+KERNELS |= {"_sample", "_truncate", "_reject", "_multiply"}
+WITH_EXPERTS = replace(
+    LLAMA_8B,
+    mixture=Mixture(8, 2, 4096, True, (), biased_sigmoid=True, num_teams=2),
+    mtp_layout="glm4_moe",
+    mtp_prefixes=("model.layers.2.",),
+)
 SAMPLING = Sampling(0.7, 50, 0.9, repetition_penalty=1.1, logit_bias=((1, 1.0),), logprobs=2)
 
 events, launches = [], {}
@@ -66,14 +74,19 @@ def checked(execute, plan):
     return result
 
 
-def run_steps(spec, rejection):
+def run_steps(spec, rejection, quantization=None):
     ops, spec = TritonOps("meta", torch.bfloat16), replace(spec, windows=(0, 4096))
-    runner = make_runner(spec, ops, rejection=rejection, max_num_batched_tokens=2048)
+    settings = {"rejection": rejection, "quantization": quantization}
+    head = MtpSpec("", None, spec, 0) if spec.mtp_prefixes else None
+    runner = make_runner(spec, ops, max_num_batched_tokens=2048, head=head, **settings)
     runner.allocate(256)
     admitted, blocks = [Admission(0, [1] * 2000, 2000, SAMPLING)], list(range(128))
     target, drafter = Target(runner), Drafter(runner)
     checked(target.execute, Plan([], admitted, [Chunk(0, 0, 2000, 0, blocks, True, None)]))
-    (draft,) = checked(drafter.execute, DraftPlan([], admitted, [DraftOrder(0, [1], 4)]))
+    if head:
+        draft = checked(target.execute, Plan([], [], [], [HeadOrder(0, 128, [], 4)]))[0].draft
+    else:
+        (draft,) = checked(drafter.execute, DraftPlan([], admitted, [DraftOrder(0, [1], 4)]))
     checked(target.execute, Plan([], [], [Chunk(0, 2000, 1, 128, [], True, draft)]))
 
 
@@ -82,8 +95,10 @@ def main():
         mock.patch.object(JITFunction, "run", record_launch),
         mock.patch.object(torch.Tensor, "tolist", record_read),
     ):
-        for spec, rejection in [(LLAMA_8B, False), (LLAMA_70B, True)]:
-            run_steps(spec, rejection)
+        run_steps(LLAMA_8B, False, "int4")
+        run_steps(LLAMA_70B, True)
+        run_steps(WITH_EXPERTS, False)
+        run_steps(WITH_EXPERTS, False, "fp8")
     assert {source.name for source, _ in launches.values()} == KERNELS
     for capability, limit in SHARED_MEMORY.items():
         for source, options in launches.values():

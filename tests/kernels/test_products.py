@@ -67,6 +67,8 @@ def test_a_row_has_the_same_quantized_product_in_any_batch(cpu_ops, format):
 def test_each_row_is_multiplied_by_its_own_expert(ops, format, counts):
     experts = [make_weight(format, 40, 70, 3) for _ in counts]
     x, starts = torch.randn(sum(counts), 70), torch.tensor([0, *counts]).cumsum(0).int()
-    expected = [rows.double() @ widen(w).T for rows, w in zip(x.split(counts), experts, strict=True)]
+    expected = [
+        rows.double() @ widen(w).T for rows, w in zip(x.split(counts), experts, strict=True)
+    ]
     result = ops.grouped_linear(x, ops.pack(join(experts, torch.stack)), starts)
     assert_close(result, torch.cat(expected).float(), atol=2e-4, rtol=1e-5)

@@ -17,6 +17,7 @@ from specray.engine.inline import Inline
 from specray.engine.messages import Sampling
 from specray.engine.request import Job, Speculation
 from specray.models.parallel import Group
+from specray.models.spec import Mixture, MtpSpec
 from specray.proposers.draft_model import DraftModelProposer
 from specray.proposers.drafter import Drafter
 from specray.worker.batch import Segment
@@ -64,6 +65,19 @@ def test_a_tiny_model_speculates_to_the_references_plain_tokens(device):
 def test_the_rejection_rule_decides_as_the_references_does(device):
     settings = {"rejection": True, "spec": replace(TINY, windows=(5,)), "max_tokens": 5}
     assert generate(triton_ops(device), **settings) == generate(ReferenceOps(device), **settings)
+
+
+def test_a_head_on_a_quantized_target_with_experts_drafts_as_the_references_does(device):
+    mixture = Mixture(4, 2, 32, True, ())
+    spec = replace(TINY, windows=(0,), mixture=mixture, mtp_layout="mimo", mtp_prefixes=("mtp.",))
+    settings = {"head": MtpSpec("", None, spec, 0), "quantization": "int4", **SMALL}
+    blocks, logits = array("i", [2, 0, 1]), []
+    for ops, use_graphs in [(triton_ops(device), True), (ReferenceOps(device), False)]:
+        runner = make_runner(spec, ops, **settings)
+        runner.allocate(3, use_graphs)
+        runner.forward([Segment([5, 6, 7, 8, 9], 0, blocks, 1)])
+        logits.append([runner.draft(i, [Segment([3], 5 + i, blocks, 1)]).clone() for i in (0, 1)])
+    assert_close(*logits, atol=1e-4, rtol=0)
 
 
 def test_the_engine_gives_the_same_tokens_through_graphs():

@@ -1,25 +1,23 @@
 """Logits against transformers'."""
 
-from array import array
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from specray.config import DEFAULT_DRAFT_MODEL, EngineConfig
-from specray.models import hub
+from specray.config import DEFAULT_DRAFT_MODEL
 from specray.models.checkpoint import Checkpoint
 from specray.models.decoder import Decoder
+from specray.models.loader import ShardLoader
 from specray.models.parallel import Group
-from specray.resolve import resolve
-from specray.worker.batch import Segment
+from specray.worker.loading import load_runner
 from specray.worker.runner import Runner
 from specray_kernels.reference import ReferenceOps
+from tests.support.logits import all_logits, settings_for
 from tests.support.ranks import on_ranks
-from tests.support.tiny import load_oracle, save_model
+from tests.support.tiny import GLM, QWEN3_MOE, load_oracle, save_model
 
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
@@ -41,30 +39,21 @@ VARIANTS = {
         "max_window_layers": 1,
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "qwen3 experts": QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3 experts, a dense layer": QWEN3_MOE | {"decoder_sparse_step": 2},
+    "glm-4.5": GLM,
+    "glm-4.5, teams of experts": GLM | {"n_group": 4, "topk_group": 2, "use_qk_norm": False},
 }
-
-
-def settings_for(name):
-    return resolve(EngineConfig(model=name, block_size=4), has_gpu=False)[0].target
-
-
-def all_logits(runner, tokens):
-    """By a prefill, a second chunk and a decode step, over scattered blocks."""
-    runner.allocate(16)
-    blocks, cuts = array("i", [9, 2, 14, 0, 7, 3, 11, 5, 1, 12]), [0, 17, len(tokens) - 1, None]
-    chunks = [(start, tokens[start:stop]) for start, stop in pairwise(cuts)]
-    logits = torch.cat([runner.forward([Segment(ids, at, blocks, len(ids))]) for at, ids in chunks])
-    return runner.model.group.gather_columns(logits, runner.model.spec.vocab_size)
 
 
 def check_ranks(name, sizes, tolerance):
     settings = settings_for(name)
-    folder, vocab_size = hub.fetch_weights(settings.model), settings.model.vocab_size
+    vocab_size = settings.model.vocab_size
     tokens = torch.randint(vocab_size, (38,), generator=torch.Generator().manual_seed(0)).tolist()
     expected = load_oracle(name)(torch.tensor([tokens])).logits[0, :, :vocab_size]
 
     def run(group):
-        return all_logits(Runner.load(settings, folder, group, 2), tokens)
+        return all_logits(load_runner(settings, group, 2), tokens)
 
     for size in sizes:
         for logits in on_ranks(size, run):
@@ -81,10 +70,10 @@ def test_the_135m_matches_transformers_on_one_to_three_ranks():
     check_ranks(DEFAULT_DRAFT_MODEL, [1, 2, 3], 1e-3)
 
 
-@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3"])
+@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3", "glm-4.5"])
 def test_the_reference_ops_match_transformers(tmp_path, variant):
     settings, tokens = settings_for(save_model(tmp_path, **VARIANTS[variant])), list(range(38))
-    model = Decoder(settings.model, Checkpoint(tmp_path), ReferenceOps(), Group(), 64)
+    model = Decoder(ShardLoader(settings.model, Checkpoint(tmp_path), ReferenceOps(), Group(), 64))
     expected = load_oracle(tmp_path)(torch.tensor([tokens])).logits[0, :, : model.spec.vocab_size]
     assert_close(all_logits(Runner(model, settings), tokens), expected, atol=1e-4, rtol=0)
 
@@ -107,7 +96,7 @@ def test_a_rank_reads_only_its_shard(tiny):
             return tensor
 
     spec, weights = replace(settings_for(tiny).model, vocab_size=256), Counting(Path(tiny))
-    Decoder(spec, weights, ReferenceOps(), Group(1, 2), 64)
+    Decoder(ShardLoader(spec, weights, ReferenceOps(), Group(1, 2), 64))
     whole = sum(each.numel() for each in load_oracle(tiny).parameters() if each.ndim == 2)
     assert weights.num_read == whole // 2 == spec.num_parameters // 2
 

@@ -17,7 +17,7 @@ def worker(execute, replies=True):
 def test_every_worker_gets_each_plan_and_results_keep_their_order():
     seen = []
     channel = Channel([worker(lambda plan: plan), worker(seen.append, replies=False)], Draft)
-    plans = [Draft(i, 0, list(range(50_000)), (Distribution([1], [0.1]),)) for i in range(20)]
+    plans = [Draft(i, 0, list(range(50_000)), (Distribution([1], [0.1]),), []) for i in range(20)]
     assert [future.result(30) for future in [channel.submit(plan) for plan in plans]] == plans
     channel.close()
     channel.closed.result(30)
@@ -30,7 +30,7 @@ def test_a_stranger_is_turned_away_and_the_engine_still_gets_in():
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
     with pytest.raises(AuthenticationError):
         Channel([endpoint._replace(key=b"wrong")], Draft)
-    assert Channel([endpoint], Draft).submit(Draft(1, 2, [3])).result(30) == Draft(1, 2, [3])
+    assert Channel([endpoint], Draft).submit(Draft(1, 2, [3])).result(30)[:3] == (1, 2, [3])
 
 
 def test_losing_any_worker_fails_what_is_pending_and_what_follows():

@@ -8,7 +8,8 @@ from specray.serve.placement import Placement
 
 def plan(num_gpus, **settings):
     cluster = {"GPU": num_gpus, "CPU": 16}
-    placement = Placement.plan(ServeConfig(**settings), num_gpus > 0, cluster)
+    has_drafters = "model" not in settings and settings.get("proposers") != "lookup"
+    placement = Placement.plan(ServeConfig(**settings), num_gpus > 0, has_drafters, cluster)
     placement.check(cluster)
     return placement
 

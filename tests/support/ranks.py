@@ -1,10 +1,14 @@
 """Ranks as threads of the test's process, with real Gloo collectives between them."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
+from specray import LLM
 from specray.models.parallel import Group
+from specray.worker.loading import load_runner
+from specray.worker.target import Target
 
 
 def on_ranks(size, work):
@@ -16,3 +20,25 @@ def on_ranks(size, work):
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
+
+
+@contextlib.contextmanager
+def sharded_llm(size, model, **settings):
+    """An LLM whose target is that many ranks, which must agree in every step."""
+    llm = LLM(model, **{"kv_cache_tokens": 1024} | settings)
+    alone = llm._target._runner
+
+    def load(group):
+        runner = load_runner(alone.settings, group, 1)
+        runner.allocate(alone.num_blocks)
+        return Target(runner)
+
+    def execute(plan):
+        first, *others = pool.map(lambda rank: rank.execute(plan), ranks)
+        assert all(verdicts == first for verdicts in others)
+        return first
+
+    ranks = on_ranks(size, load)
+    llm._engine._target._execute = execute
+    with ThreadPoolExecutor(size) as pool:
+        yield llm

@@ -16,6 +16,10 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 8, **_EXPERTS}
+GLM = {"model_type": "glm4_moe", "n_routed_experts": 8, "routed_scaling_factor": 2.5, **_EXPERTS}
+GLM |= {"attention_bias": True, "use_qk_norm": True, "head_dim": 16}
 
 
 def save_tokenizer(folder, swap=None):
@@ -50,7 +54,7 @@ def save_model(folder, model_type="llama", seed=0, dtype=torch.float32, swap=Non
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **settings | overrides)
     )
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         # Fresh biases are 0 and norms 1, which would hide a wrong use of either.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
     model.to(dtype).save_pretrained(folder)

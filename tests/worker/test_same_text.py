@@ -1,18 +1,10 @@
 """One seed gives one text, whatever the batch, the drafts and the ranks."""
 
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import pytest
 import torch
 
 from specray import LLM, SamplingParams, SpeculationParams
-from specray.config import EngineConfig
-from specray.engine.inline import Inline
-from specray.resolve import resolve
-from specray.worker.runner import Runner
-from specray.worker.target import Target
-from tests.support.ranks import on_ranks
+from tests.support.ranks import sharded_llm
 from tests.support.tiny import VOCAB_SIZE, greedy
 
 PLAIN = SpeculationParams(enabled=False)
@@ -54,24 +46,8 @@ def test_alone_or_among_seven_others_with_any_drafts(llm, sampling):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_on_several_ranks(llm, tiny, tiny_draft, size):
-    settings = resolve(EngineConfig(model=tiny), has_gpu=False)[0].target
-    sharded = LLM(
-        tiny, speculative_model=tiny_draft, kv_cache_tokens=1024, num_speculative_tokens=3
-    )
-
-    def load(group):
-        runner = Runner.load(settings, Path(tiny), group, 1)
-        runner.allocate(64)
-        return Target(runner)
-
-    def execute(plan):
-        first, *others = pool.map(lambda rank: rank.execute(plan), ranks)
-        assert all(verdicts == first for verdicts in others)
-        return first
-
-    ranks = on_ranks(size, load)
-    sharded._engine._target = Inline(execute)
-    with ThreadPoolExecutor(size) as pool:
+    settings = {"speculative_model": tiny_draft, "num_speculative_tokens": 3}
+    with sharded_llm(size, tiny, **settings) as sharded:
         for batch in [*([each] for each in SETTINGS), SETTINGS]:
             prompts = [PROMPT] * len(batch)
             expected = [each.token_ids for each in llm.generate(prompts, batch, PLAIN)]

@@ -56,7 +56,9 @@ def _read_eagle(
     quantization = {"quantization_config": raw.get("quantization_config")}
     model = parse_spec(name, revision, layer | quantization | {"architectures": None})
     if len(model.windows) != 1:
-        raise ConfigError(f"it has {len(model.windows)} layers, and only heads of one are supported")
+        raise ConfigError(
+            f"it has {len(model.windows)} layers, and only heads of one are supported"
+        )
     tap_size = raw.get("target_hidden_size") or model.hidden_size
     if tap_size != target.hidden_size or model.num_embeddings < target.vocab_size:
         raise ConfigError(

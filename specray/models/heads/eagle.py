@@ -17,7 +17,9 @@ class Eagle(LayerHead):
         self.taps = spec.taps
         self._spec = spec
         taps = range(len(spec.taps))
-        self._tap_norms = [loader.norm(f"fc_norm.{i}", tap_size) for i in taps if spec.norms_each_tap]
+        self._tap_norms = [
+            loader.norm(f"fc_norm.{i}", tap_size) for i in taps if spec.norms_each_tap
+        ]
         width = len(taps) * tap_size
         self._input_norm = loader.norm("input_norm", width) if spec.norms_all_taps else None
         self._fc = loader.projection("fc", width)
@@ -48,9 +50,13 @@ class Eagle(LayerHead):
         return self._target.embed(token_ids, self._embedding)
 
     def _extract(self, states: States) -> Tensor:
-        tapped = [norm(x) for norm, x in zip(self._tap_norms, states.tapped, strict=False)]
-        x = torch.cat(tapped or states.tapped, 1)
-        return self._ops.linear(self._input_norm(x) if self._input_norm else x, self._fc)
+        x = torch.cat(states.tapped, 1)
+        if self._input_norm:
+            x = self._input_norm(x)
+        if self._tap_norms:
+            parts = zip(self._tap_norms, x.chunk(len(self.taps), 1), strict=True)
+            x = torch.cat([norm(part.contiguous()) for norm, part in parts], 1)
+        return self._ops.linear(x, self._fc)
 
     def _enter(self, embedded: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._hidden_norm(previous)

@@ -30,7 +30,10 @@ class Head(ABC):
         self._feature_size = feature_size
 
     def new_cache(self, num_blocks: int, block_size: int) -> list[Tensor]:
-        shape = num_blocks * block_size + 1, self._feature_size  # the last is for padding's slot, -1
+        shape = (
+            num_blocks * block_size + 1,
+            self._feature_size,
+        )  # the last is for padding's slot, -1
         features = torch.empty(shape, dtype=self._ops.activation_dtype, device=self._ops.device)
         return [*self._target.new_cache(num_blocks, block_size), features]
 

@@ -41,7 +41,9 @@ class Mtp(LayerHead):
         self._projection = loader.projection(f"{name}.{layout.projection}", 2 * model.hidden_size)
         self._norm = loader.norm(f"{name}.{layout.final_norm}")
         copies = f"{name}.embed_tokens", f"{name}.shared_head.head"
-        loader.weights.check_all_read(lambda x: x.startswith(copies) or not x.startswith(f"{name}."))
+        loader.weights.check_all_read(
+            lambda x: x.startswith(copies) or not x.startswith(f"{name}.")
+        )
 
     def _extract(self, states: States) -> Tensor:
         return states.normed if self._layout.reads_normed else states.last
