@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.harness import PLAIN, read_spec_bench, serving, timed
 from specray import SamplingParams, SpeculationParams
-from specray.advise.prompts import Sample
 from specray.advise.study import study
+from specray.prompts import Sample
 
 SAMPLING = SamplingParams(temperature=0, max_tokens=48)
 PLAIN_SAMPLING = SamplingParams(temperature=0, max_tokens=12)  # its steps are all alike

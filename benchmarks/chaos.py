@@ -146,7 +146,7 @@ def main() -> None:
                 flush=True,
             )
     print(
-        f"{sum(wave.num_different for wave in waves)} of {options.faults * options.streams} streams "
+        f"{sum(wave.num_different for wave in waves)} of {len(waves) * options.streams} streams "
         f"differ; {sum(wave.num_resumed for wave in waves)} resumed; the longest pause was "
         f"{max(wave.longest_pause_s for wave in waves):.1f} s"
     )

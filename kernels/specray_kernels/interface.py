@@ -11,7 +11,7 @@ from specray_kernels.quantized import Grouping, Weight
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A weight [num_outputs, num_inputs], or one for each expert, laid out as its back end likes."""
+    """A weight [num_outputs, num_inputs], or one for each expert, in its back end's layout."""
 
     data: Tensor
     num_outputs: int

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from specray.advise.estimate import Advice, advise
-from specray.advise.prompts import Sample
 from specray.advise.trial import Subject, Trial, try_sample
 from specray.api.params import SamplingParams
 from specray.engine.costs import CostCurve, Costs
 from specray.errors import InvalidRequestError, SpecrayError, UnavailableError
+from specray.prompts import Sample
 
 
 @dataclass(frozen=True)

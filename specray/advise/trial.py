@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from specray.advise.prompts import Sample
 from specray.api.completion import Completion, SpeculationStats
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
+from specray.prompts import Sample
 
 TRIAL_LEN = 8  # any shorter draft's gain follows from this one's
 

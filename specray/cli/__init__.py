@@ -9,6 +9,7 @@ from specray.cli.advise import advise
 from specray.cli.chat import chat
 from specray.cli.drain import drain
 from specray.cli.serve import serve
+from specray.cli.train_head import train_head
 from specray.errors import SpecrayError
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(chat)
 app.command()(advise)
+app.command()(train_head)
 app.command()(drain)
 
 

@@ -7,11 +7,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specray.advise import report
-from specray.advise.prompts import read_prompts
 from specray.advise.study import pick, study
 from specray.api.params import SamplingParams
 from specray.client import Client
 from specray.errors import ConfigError, InvalidRequestError, VocabularyError
+from specray.prompts import read_prompts
 from specray.validation import parse
 
 

@@ -60,9 +60,14 @@ class Decoder:
             x = layer.input_norm.of_sum(x, residual)
             if index in taps:
                 inputs[index] = residual.clone()
-            x = layer.attend(x, own_cache, ragged)
-            if rows is not None and layer is self._layers[-1]:
-                x, residual = x.index_select(0, rows), residual.index_select(0, rows)
+            if rows is None or layer is not self._layers[-1]:
+                x = layer.attend(x, own_cache, ragged)
+            elif len(rows):
+                x = layer.attend(x, own_cache, ragged).index_select(0, rows)
+                residual = residual.index_select(0, rows)
+            else:  # the middle of a prompt, of which only the KV is wanted
+                layer.store(x, own_cache, ragged)
+                return States(embedded, [], x[:0], x[:0])
             x = layer.finish(x, residual)
         normed = self._norm.of_sum(x, residual)
         return States(embedded, [inputs.get(index, residual) for index in taps], residual, normed)

@@ -27,7 +27,7 @@ class Target:
         self.grammars = Grammars(runner.model.spec)
         self._constraints: dict[int, Constraint] = {}
         self._prompt_logprobs: dict[int, list[Logprob]] = defaultdict(list)
-        self._runner = runner
+        self.runner = runner
         self._sampler = Sampler(runner.model, runner.staging)
         self._head_sampler = Sampler(runner.model, runner.staging, Group())  # it gets whole rows
         warm_up(runner, self._sampler, drafts=False)
@@ -42,23 +42,23 @@ class Target:
             self._prompt_logprobs.pop(lease, None)
         for admission in plan.admitted:
             self.sequences[admission.lease] = Sequence(admission)
-            if (grammar := admission.sampling.grammar) and self._runner.model.group.rank == 0:
+            if (grammar := admission.sampling.grammar) and self.runner.model.group.rank == 0:
                 output_ids = admission.token_ids[admission.num_prompt_tokens :]
                 self._constraints[admission.lease] = self.grammars.start(grammar, output_ids)
         if not plan.chunks and not plan.head_orders:
             return []
-        self._runner.staging.reset()
+        self.runner.staging.reset()
         if plan.head_orders:
             work = list(map(self._head_work, plan.head_orders))
-            drafts = run_passes(self._runner, self._head_sampler, work)
+            drafts = run_passes(self.runner, self._head_sampler, work)
             return [Verdict(draft.lease, [], [], draft=draft) for draft in drafts]
         segments = [self._segment(chunk) for chunk in plan.chunks]
-        logits = self._runner.forward(segments)
+        logits = self.runner.forward(segments)
         if any(map(self._num_scored, plan.chunks)):
             logits = self._score_prompts(logits, plan.chunks, segments)
         if chunks := [chunk for chunk in plan.chunks if chunk.samples]:
             return self._verify(logits, chunks)
-        self._runner.synchronize()
+        self.runner.synchronize()
         return []
 
     def _head_work(self, order: HeadOrder) -> Work:
@@ -95,7 +95,7 @@ class Target:
                 following = np.array(sequence.token_ids[chunk.start + 1 :][:count])
                 self._prompt_logprobs[chunk.lease] += report_logprobs(
                     self._sampler.gather(own[:count]).log_softmax(dim=1),
-                    self._runner.staging.upload(following),
+                    self.runner.staging.upload(following),
                     [sequence.sampling.logprobs or 0] * count,
                 )
         return torch.cat(rest)
@@ -146,7 +146,7 @@ class Target:
         }
         if not num_top:
             return self._sampler.sample(logits, rows, drafted, masks).tolist(), {}
-        wanted = self._runner.staging.upload(np.fromiter(num_top, np.int64))
+        wanted = self.runner.staging.upload(np.fromiter(num_top, np.int64))
         logprobs = self._sampler.gather(logits[wanted]).log_softmax(
             dim=1
         )  # before they are changed

@@ -67,6 +67,8 @@ def test_transformers_reads_the_glm_fixture_as_the_oracle_has_it(tmp_path):
     from transformers.modeling_layers import MtpModel
 
     target, head, _ = save_random_pair(tmp_path, Glm)
+    # It knows the MTP layers of the published sizes by their numbers.
+    target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
     loaded = MtpModel.from_pretrained(target)
     assert_close(loaded.layers[0].state_dict(), head.layer.state_dict())
 

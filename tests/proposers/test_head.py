@@ -59,7 +59,7 @@ def test_on_two_ranks(pair):
 
 def test_through_preemptions_and_graphs(pair):
     llm = LLM(**pair, kv_cache_tokens=40)
-    llm._target._runner.allocate(10, use_graphs=True)
+    llm._target.runner.allocate(10, use_graphs=True)
     check(llm)
     scheduler = llm._engine.scheduler
     assert scheduler.num_preemptions

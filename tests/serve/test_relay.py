@@ -40,7 +40,7 @@ class Routers:
             return self.engine.step()
         if self.dies:
             raise ActorDiedError
-        await asyncio.Event().wait()
+        return await asyncio.Event().wait()
 
     def cancel(self):
         for job in self.jobs:

@@ -26,7 +26,7 @@ def on_ranks(size, work):
 def sharded_llm(size, model, **settings):
     """An LLM whose target is that many ranks, which must agree in every step."""
     llm = LLM(model, **{"kv_cache_tokens": 1024} | settings)
-    alone = llm._target._runner
+    alone = llm._target.runner
 
     def load(group):
         runner = load_runner(alone.settings, group, 1)

@@ -33,7 +33,7 @@ class Head(ABC):
         shape = (
             num_blocks * block_size + 1,
             self._feature_size,
-        )  # the last is for padding's slot, -1
+        )  # the last is padding's slot, -1
         features = torch.empty(shape, dtype=self._ops.activation_dtype, device=self._ops.device)
         return [*self._target.new_cache(num_blocks, block_size), features]
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from specray.advise.prompts import read_prompts
 from specray.errors import ConfigError
+from specray.prompts import read_prompts
 
 EXPECTED = [("code", "Sort a list, café; twice"), ("qa", "Why?")]
 CSV = 'task,prompt\ncode,"Sort a list, café; twice"\nqa,Why?\n'

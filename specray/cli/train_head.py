@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from specray.api.params import SamplingParams
+from specray.errors import ConfigError, InvalidRequestError
+from specray.prompts import read_prompts
+from specray.validation import parse
+
+
+def train_head(
+    model: Annotated[str, typer.Argument(help="The target: a hub name or a folder.")],
+    prompts: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or plain text.")],
+    output: Annotated[Path, typer.Option(help="A new or empty folder.")] = Path("head"),
+    num_heads: Annotated[int, typer.Option(min=1, max=8, help="The longest draft.")] = 3,
+    num_answers: Annotated[int, typer.Option(min=1, help="To each prompt.")] = 4,
+    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens of each answer.")] = 128,
+    temperature: Annotated[float, typer.Option(help="Of the answers.")] = 0.8,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the answers.")] = 6,
+) -> None:
+    """Fit Medusa heads to a model's own answers to your prompts."""
+    samples = read_prompts(prompts)
+    given = {"n": num_answers, "max_tokens": max_tokens, "temperature": temperature}
+    sampling = parse(SamplingParams, given, InvalidRequestError)
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        if any(output.iterdir()):
+            raise ConfigError(f"--output: {output} is not empty")
+    except OSError as error:
+        raise ConfigError(f"--output: {error}") from None
+
+    from specray.train.answers import Teacher
+    from specray.train.course import collect, train
+
+    teacher = Teacher(model)
+    with Progress(console=Console(stderr=True)) as progress:
+        states = collect(teacher, samples, sampling, progress)
+        heads = train(teacher, states, num_heads, epochs, progress)
+    for number, accuracy in enumerate(heads.accuracies, 1):
+        typer.echo(f"Head {number}: {accuracy:.1%} right on held-out prompts")
+    heads.save(output)
+    typer.echo(f"Serve it with: specray serve {model} --speculative-model {output}")

@@ -1,0 +1,1 @@
+"""`specray train-head`: Medusa heads, fitted to a target's own answers."""
