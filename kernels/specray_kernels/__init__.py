@@ -1,5 +1,6 @@
 """The ops of a decoder and its sampler: one interface, one implementation per kind of device."""
 
+import os
 import warnings
 
 import torch
@@ -21,7 +22,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, num_threads: int) -> Op
             return TritonOps(device, dtype)
         from specray_kernels.cpu import CpuOps
 
-        return CpuOps(num_threads)
+        return CpuOps(num_threads, os.environ.get("SPECRAY_CPU_KERNELS") or "avx512")
     except ImportError as error:
         remedy = "Triton" if on_gpu else "a C compiler, then reinstall specray"
         warnings.warn(

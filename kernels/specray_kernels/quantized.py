@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BITS = {"int8": 8, "int4": 4, "fp8": 8}
-GROUP_UNIT = 16  # a group's size is a multiple of this
+GROUP_UNIT, MAX_GROUP_SIZE = 16, 256  # a group's size is a multiple of the first
 
 _FP8_MAX = 448.0
 _CHUNK_WEIGHTS = 1 << 18  # on a CPU; their float32 copies stay in the cache

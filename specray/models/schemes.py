@@ -8,7 +8,14 @@ from torch import Tensor
 
 from specray.errors import ConfigError
 from specray.models.spec import Scheme
-from specray_kernels.quantized import BITS, GROUP_UNIT, Grouping, Quantized, choose_grouping
+from specray_kernels.quantized import (
+    BITS,
+    GROUP_UNIT,
+    MAX_GROUP_SIZE,
+    Grouping,
+    Quantized,
+    choose_grouping,
+)
 
 _FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
@@ -80,7 +87,10 @@ def unpack_zeros(packed: Tensor, bits: int) -> Tensor:
 
 
 def choose_stored_grouping(format: str, tile: tuple[int, int], num_inputs: int) -> Grouping:
-    return Grouping(format, tile[1]) if tile[1] else choose_grouping(format, num_inputs)
+    """A tile that is wider than a group can be is cut up, and its scale repeated."""
+    if not tile[1]:
+        return choose_grouping(format, num_inputs)
+    return Grouping(format, math.gcd(tile[1], MAX_GROUP_SIZE))
 
 
 def assemble(
@@ -94,7 +104,8 @@ def assemble(
 ) -> Quantized:
     def spread(values: Tensor) -> Tensor:
         by_row = torch.tensor(rows) // (tile[0] or rows.stop)
-        return torch.atleast_2d(values)[by_row[:, None], torch.tensor(groups) * bool(tile[1])]
+        by_group = torch.tensor(groups) // (tile[1] // grouping.size or groups.stop)
+        return torch.atleast_2d(values)[by_row[:, None], by_group]
 
     num_inputs = len(groups) * grouping.size
     missing = num_inputs * BITS[grouping.format] // 8 - codes.shape[1]

@@ -41,7 +41,7 @@ class Examples(NamedTuple):
 
 
 class Student(nn.Module):
-    """One Medusa head. It learns from standardised states, which `export` folds into its weights."""
+    """One Medusa head. It standardises the states, which `export` folds into its weights."""
 
     def __init__(self, examples: Examples, lm_head: Tensor, distance: int) -> None:
         super().__init__()

@@ -3,6 +3,8 @@ import torch
 
 from tests.support.backends import TRITON_DEVICES, OnDevice, triton_ops
 
+LEVELS = ("portable", "avx2", "avx512")  # not imported, so that GPU tests need no compiler
+
 
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned():
@@ -16,10 +18,12 @@ def _seeded_and_poisoned():
 def _cpu_ops(name):
     from specray_kernels.cpu import CpuOps
 
-    return CpuOps(2, portable=name == "portable")
+    if (ops := CpuOps(2, name)).name != name:
+        pytest.skip(f"needs a processor with {name}")
+    return ops
 
 
-@pytest.fixture(params=["native", "portable"])
+@pytest.fixture(params=LEVELS)
 def cpu_ops(request):
     return _cpu_ops(request.param)
 
@@ -29,8 +33,8 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["native", "portable", *TRITON_DEVICES])
+@pytest.fixture(params=[*LEVELS, *TRITON_DEVICES])
 def ops(request):
-    if request.param in ("native", "portable"):
+    if request.param in LEVELS:
         return _cpu_ops(request.param)
     return OnDevice(triton_ops(request.param))

@@ -4,7 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specray_kernels.quantized import BITS, Grouping, Quantized, choose_grouping, join, quantize
+from specray_kernels.quantized import (
+    BITS,
+    MAX_GROUP_SIZE,
+    Grouping,
+    Quantized,
+    choose_grouping,
+    join,
+    quantize,
+)
 
 
 def make_weight(format, num_outputs, num_inputs, num_unused=0):
@@ -36,7 +44,16 @@ def test_a_quantized_product_equals_a_float64_product(ops, format, shape):
     for num_rows in [0, 1, 2, 5, 6, 40]:
         x = torch.randn(num_rows, shape[1])
         expected = (x.double() @ widen(weight).T + bias).float()
-        assert_close(ops.linear(x, matrix), expected, atol=2e-4, rtol=1e-5)
+        assert_close(ops.linear(x, matrix), expected, atol=3e-3, rtol=0)
+
+
+def test_the_largest_group_of_the_largest_codes_does_not_overflow(cpu_ops):
+    codes, ones = torch.full((1, MAX_GROUP_SIZE), 255).byte(), torch.ones(1, 1)
+    weight = Quantized(
+        Grouping("int8", MAX_GROUP_SIZE), MAX_GROUP_SIZE, codes, ones, 0 * ones.byte()
+    )
+    x = torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, MAX_GROUP_SIZE)
+    assert_close(cpu_ops.linear(x, cpu_ops.pack(weight)), 255 * x.sum(1, keepdim=True))
 
 
 def test_every_finite_fp8_is_widened_exactly(ops):
@@ -71,4 +88,16 @@ def test_each_row_is_multiplied_by_its_own_expert(ops, format, counts):
         rows.double() @ widen(w).T for rows, w in zip(x.split(counts), experts, strict=True)
     ]
     result = ops.grouped_linear(x, ops.pack(join(experts, torch.stack)), starts)
-    assert_close(result, torch.cat(expected).float(), atol=2e-4, rtol=1e-5)
+    assert_close(result, torch.cat(expected).float(), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("format", [None, *BITS])
+def test_avx512_gives_the_bits_of_avx2_so_that_a_cluster_may_mix_them(format):
+    from specray_kernels.cpu import CpuOps
+
+    both = [CpuOps(2, name) for name in ("avx2", "avx512")]
+    if both[1].name != "avx512":
+        pytest.skip("needs a processor with avx512")
+    weight, x = make_weight(format, 100, 300), torch.randn(19, 300)
+    weight = weight if format else weight.bfloat16()
+    assert torch.equal(*(ops.linear(x, ops.pack(weight)) for ops in both))

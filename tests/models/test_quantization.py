@@ -35,7 +35,7 @@ SCHEMES = {
 }
 
 
-def check_logits(oracle, folder, tolerance=3e-4, **settings):
+def check_logits(oracle, folder, tolerance=5e-3, **settings):
     expected = oracle(torch.tensor([TOKENS])).logits[0, :, :VOCAB_SIZE]
     settings = settings_for(str(folder), **settings)
     for size in (1, 2, 3):

@@ -1,4 +1,4 @@
-"""The C kernels. They compute in float32, and give a row the same bits in any batch."""
+"""The C kernels. Activations are float32, and a row gets the same bits in any batch."""
 
 import torch
 from torch import Tensor
@@ -10,15 +10,20 @@ from specray_kernels.interface import Heads, Matrix, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 
+LEVELS = ("portable", "avx2", "avx512")
+
 # `enum format` of kernels.h
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int8": 4, "int4": 5}
 
 
 class CpuOps(ReferenceOps):
-    def __init__(self, num_threads: int, portable: bool = False) -> None:
+    def __init__(self, num_threads: int, most: str = "avx512") -> None:
+        """`most` is the highest of LEVELS to use, if the processor has it."""
         super().__init__()
-        self._avx2 = not portable and native.has_avx2()
-        self.name = "avx2" if self._avx2 else "portable"
+        if most not in LEVELS:
+            raise ValueError(f"the CPU kernels are {', '.join(LEVELS)}, not {most!r}")
+        self._level = min(LEVELS.index(most), native.best_level())
+        self.name = LEVELS[self._level]
         self._arena = Arena()
         native.set_num_threads(num_threads)
 
@@ -34,7 +39,7 @@ class CpuOps(ReferenceOps):
         num_rows, grouping = x.shape[0], matrix.grouping
         out = x.new_empty(num_rows, matrix.num_outputs)
         native.linear(
-            self._avx2,
+            self._level,
             out.data_ptr(),
             x.data_ptr(),
             matrix.data.data_ptr(),
@@ -53,7 +58,7 @@ class CpuOps(ReferenceOps):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
         native.add_rms_norm(
-            self._avx2,
+            self._level,
             out.data_ptr(),
             x.data_ptr(),
             residual.data_ptr(),
@@ -66,12 +71,12 @@ class CpuOps(ReferenceOps):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         num_rows, both = gate_up.shape
         out = gate_up.new_empty(num_rows, both // 2)
-        native.silu_mul(self._avx2, out.data_ptr(), gate_up.data_ptr(), num_rows, both // 2)
+        native.silu_mul(self._level, out.data_ptr(), gate_up.data_ptr(), num_rows, both // 2)
         return out
 
     def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
         native.rope_store(
-            self._avx2,
+            self._level,
             _describe(qkv, heads, cache),
             heads.cos_sin.data_ptr(),
             0 if heads.qk_norm is None else heads.qk_norm.data_ptr(),
@@ -84,7 +89,7 @@ class CpuOps(ReferenceOps):
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
         native.attention(
-            self._avx2,
+            self._level,
             _describe(qkv, heads, cache),
             out.data_ptr(),
             ragged.query_starts.data_ptr(),
@@ -101,7 +106,7 @@ class CpuOps(ReferenceOps):
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
     ) -> None:
         pointers = (x.data_ptr() for x in (logits, temperature, top_k, top_p, min_p))
-        native.truncate(self._avx2, *pointers, *logits.shape)
+        native.truncate(self._level, *pointers, *logits.shape)
 
     def sample(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
@@ -109,7 +114,7 @@ class CpuOps(ReferenceOps):
         scores = torch.empty_like(temperature)
         ids = torch.empty_like(temperature, dtype=torch.int32)
         pointers = (x.data_ptr() for x in (scores, ids, logits, temperature, keys))
-        native.sample(self._avx2, *pointers, *logits.shape, first_id)
+        native.sample(self._level, *pointers, *logits.shape, first_id)
         return scores, ids
 
 

@@ -9,8 +9,6 @@ from specray_kernels.quantized import Quantized
 
 PANEL = 16  # outputs that are stored, and computed, side by side
 
-_EVEN_THEN_ODD = [*range(0, PANEL, 2), *range(1, PANEL, 2)]
-
 
 def pack_floats(weight: Tensor, arena: Arena) -> Tensor:
     """[..., panels, inputs, PANEL]"""
@@ -19,19 +17,15 @@ def pack_floats(weight: Tensor, arena: Arena) -> Tensor:
 
 
 def pack_codes(weight: Quantized, arena: Arena) -> Tensor:
-    """[..., panels, groups, lines, PANEL] int16. A group's headers fill its first two lines."""
-    headers = _side_by_side(weight.headers())
-    if weight.grouping.format != "fp8":
-        headers = headers[..., _EVEN_THEN_ODD]  # as the kernel widens integers
-    lines = _side_by_side(weight.codes.contiguous().view(torch.int16))
-    lines = lines.unflatten(-2, (headers.shape[-2], -1))
-    data = arena.empty((*lines.shape[:-2], 2 + lines.shape[-2], PANEL), torch.int16)
-    data[..., :2, :] = headers.contiguous().view(torch.int16).unflatten(-1, (2, PANEL))
-    data[..., 2:, :] = lines
-    return data
+    """[..., panels, groups, words]: PANEL headers, then lines with a few codes of each output."""
+    headers, is_fp8 = _side_by_side(weight.headers()), weight.grouping.format == "fp8"
+    lines = _side_by_side(weight.codes.contiguous().view(torch.int16 if is_fp8 else torch.int32))
+    codes = lines.contiguous().view(torch.int32).view(*headers.shape[:-1], -1)
+    data = arena.empty((*codes.shape[:-1], PANEL + codes.shape[-1]), torch.int32)
+    return torch.cat([headers, codes], dim=-1, out=data)
 
 
 def _side_by_side(rows: Tensor) -> Tensor:
-    if missing := -rows.shape[-2] % PANEL:
+    if missing := -rows.shape[-2] % (2 * PANEL):  # TILE_PANELS of them
         rows = F.pad(rows, (0, 0, 0, missing))
     return rows.unflatten(-2, (-1, PANEL)).transpose(-1, -2)

@@ -7,6 +7,8 @@
 #define TILE_QUERIES 24
 #define STRIP 8 /* vectors of an output that are summed in registers */
 
+INLINE vec sum_each(const vec v[LANES]); /* a primitive: lane i is the sum of v[i], all added alike */
+
 struct query {
     const float *vector;
     float *out;

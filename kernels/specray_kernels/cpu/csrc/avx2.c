@@ -9,12 +9,20 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
+#define LANES 8
+#define TILE_ROWS 6 /* 12 sums, 2 weights, 1 input and 1 mask fill the 16 registers */
 #include "vector.h"
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 
-INLINE vec widen_float16(const char *eight) {
-    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)eight));
+INLINE ivec add_pair_products(ivec a, ivec b, ivec c) {
+    c += (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(c)); /* or the compiler regroups a tile's sums, and runs out of registers */
+    return c;
+}
+
+INLINE vec widen_float16(const char *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
 }
 
 INLINE vec sum_each(const vec v[LANES]) {

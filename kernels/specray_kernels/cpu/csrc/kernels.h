@@ -8,6 +8,8 @@ typedef ptrdiff_t isize;
 
 enum format { FLOAT32, BFLOAT16, FLOAT16, /* codes: */ FP8, INT8, INT4 };
 
+#define MAX_GROUP_SIZE 256
+
 struct linear {
     float *out;         /* [num_rows, num_outputs] */
     const float *x;     /* [num_rows, num_inputs] */
@@ -83,4 +85,5 @@ struct kernels {
 extern const struct kernels portable_kernels;
 #ifdef __x86_64__
 extern const struct kernels avx2_kernels;
+void avx512_linear(const struct linear *);
 #endif

@@ -4,31 +4,35 @@
 
 #include "pool.h"
 
-static int avx2_available(void) {
+enum level { PORTABLE, AVX2, AVX512 }; /* as LEVELS in __init__.py */
+
+static enum level best_level(void) {
 #ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) return AVX512;
     /* Every processor with these two also has F16C. */
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-    return 0;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return AVX2;
 #endif
+    return PORTABLE;
 }
 
-static const struct kernels *choose(int avx2) {
+static struct kernels choose(enum level level) {
+    struct kernels kernels = portable_kernels;
 #ifdef __x86_64__
-    if (avx2) return &avx2_kernels;
+    if (level >= AVX2) kernels = avx2_kernels;
+    if (level == AVX512) kernels.linear = avx512_linear;
 #endif
-    return &portable_kernels;
+    return kernels;
 }
 
-/* Defines the Python function `op(avx2, *fields)`, which fills `struct op` and runs it without the
+/* Defines the Python function `op(level, *fields)`, which fills `struct op` and runs it without the
  * GIL. Addresses are read as "n", an integer of a pointer's size. */
-#define BIND(op, format, ...)                                                   \
-    static PyObject *py_##op(PyObject *module, PyObject *args) {                \
-        int avx2;                                                               \
-        struct op job;                                                          \
-        if (!PyArg_ParseTuple(args, "p" format, &avx2, __VA_ARGS__)) return NULL; \
-        Py_BEGIN_ALLOW_THREADS choose(avx2)->op(&job);                          \
-        Py_END_ALLOW_THREADS Py_RETURN_NONE;                                    \
+#define BIND(op, format, ...)                                                      \
+    static PyObject *py_##op(PyObject *module, PyObject *args) {                   \
+        int level;                                                                 \
+        struct op job;                                                             \
+        if (!PyArg_ParseTuple(args, "i" format, &level, __VA_ARGS__)) return NULL; \
+        Py_BEGIN_ALLOW_THREADS choose(level).op(&job);                             \
+        Py_END_ALLOW_THREADS Py_RETURN_NONE;                                       \
     }
 
 #define LAYER_FORMAT "(nnnnnnn)"
@@ -50,8 +54,8 @@ BIND(truncate, "nnnnnnn", &job.logits, &job.temperature, &job.top_k, &job.top_p,
 BIND(sample, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,
      &job.num_rows, &job.width, &job.first_id)
 
-static PyObject *py_has_avx2(PyObject *module, PyObject *args) {
-    return PyBool_FromLong(avx2_available());
+static PyObject *py_best_level(PyObject *module, PyObject *args) {
+    return PyLong_FromLong(best_level());
 }
 
 static PyObject *py_set_num_threads(PyObject *module, PyObject *args) {
@@ -64,9 +68,9 @@ static PyObject *py_set_num_threads(PyObject *module, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS}
 
 static PyMethodDef methods[] = {
-    METHOD(has_avx2), METHOD(set_num_threads), METHOD(linear),   METHOD(add_rms_norm),
-    METHOD(silu_mul), METHOD(rope_store),      METHOD(attention), METHOD(truncate),
-    METHOD(sample),   {NULL},
+    METHOD(best_level), METHOD(set_num_threads), METHOD(linear),    METHOD(add_rms_norm),
+    METHOD(silu_mul),   METHOD(rope_store),      METHOD(attention), METHOD(truncate),
+    METHOD(sample),     {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};

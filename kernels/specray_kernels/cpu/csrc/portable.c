@@ -1,13 +1,19 @@
 /* The kernels for any processor: the compiler maps `vec` to the vectors that it has. */
+#define LANES 8
+#define TILE_ROWS 4
 #include "vector.h"
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
 
+INLINE ivec add_pair_products(ivec a, ivec b, ivec c) {
+    return c + (a >> 16) * (b >> 16) + ((ivec)((uvec)a << 16) >> 16) * ((ivec)((uvec)b << 16) >> 16);
+}
+
 /* Moves exponent and fraction into place; the product then corrects the exponent's bias, for
  * subnormals too. Weights are finite, so infinities need no care. */
-INLINE vec widen_float16(const char *eight) {
+INLINE vec widen_float16(const char *from) {
     uint16_t __attribute__((vector_size(16))) halves;
-    __builtin_memcpy(&halves, eight, sizeof halves);
+    __builtin_memcpy(&halves, from, sizeof halves);
     uvec bits = __builtin_convertvector(halves, uvec);
     return (vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }

@@ -1,27 +1,27 @@
-/* Eight floats at a time. The kernels are written once over this type, and built once for each
- * instruction set; the file that builds them defines the four primitives declared here. */
+/* LANES floats at a time. The kernels are written once over this type, and built once for each
+ * instruction set; the file that builds them defines LANES, and the primitives declared here. */
 #pragma once
 
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
-#define LANES 8
 
-typedef float vec __attribute__((vector_size(32)));
-typedef int32_t ivec __attribute__((vector_size(32)));
-typedef uint32_t uvec __attribute__((vector_size(32)));
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t uhalves __attribute__((vector_size(4 * LANES)));
 
 INLINE vec multiply_add(vec a, vec b, vec c);
-INLINE vec widen_float16(const char *eight);
-INLINE vec sum_each(const vec eight[LANES]); /* lane i is the sum of eight[i], all added alike */
+INLINE ivec add_pair_products(ivec a, ivec b, ivec c); /* a and b have two int16 in each lane */
+INLINE vec widen_float16(const char *from);
 INLINE vec load_some(const float *from, isize count); /* count < LANES; the rest is zero */
 
 INLINE isize min(isize a, isize b) { return a < b ? a : b; }
 INLINE isize max(isize a, isize b) { return a > b ? a : b; }
 INLINE isize ceil_div(isize a, isize b) { return (a + b - 1) / b; }
 
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 
 INLINE vec load(const void *from) {
@@ -42,7 +42,11 @@ INLINE void store_upto(float *to, vec v, isize left) {
     else for (isize lane = 0; lane < left; lane++) to[lane] = v[lane];
 }
 
-INLINE float sum(vec v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
+INLINE float sum(vec v) {
+    UNROLL for (int step = 1; step < LANES; step *= 2)
+        UNROLL for (int lane = 0; lane < LANES; lane += 2 * step) v[lane] += v[lane + step];
+    return v[0];
+}
 
 INLINE float largest(const float *x, isize count) {
     vec tops = splat(-__builtin_inff());

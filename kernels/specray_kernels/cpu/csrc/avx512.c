@@ -1,0 +1,39 @@
+/* The matrix product for x86 processors with AVX-512 and VNNI. It gives the same bits as AVX2's. */
+#ifdef __x86_64__
+#include <immintrin.h>
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vnni"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512vnni")
+#endif
+
+#define LANES 16
+#define TILE_ROWS 8
+#include "vector.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE ivec add_pair_products(ivec a, ivec b, ivec c) {
+    return (ivec)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+}
+
+INLINE vec widen_float16(const char *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+}
+
+INLINE vec widen_bfloat16(const char *from) {
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
+}
+
+INLINE vec load_some(const float *from, isize count) {
+    return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+
+#include "linear.h"
+
+void avx512_linear(const struct linear *job) { linear(job); }
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif
