@@ -6,7 +6,8 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,16 @@ def read_prompts(path: Path) -> list[Sample]:
     if not samples:
         raise ConfigError(f"{path} holds no prompts")
     return samples
+
+
+def pick(samples: Sequence[Sample], per_task: int) -> Iterator[Sample]:
+    """Evenly spaced, since files are often sorted."""
+    by_task = defaultdict(list)
+    for sample in samples:
+        by_task[sample.task].append(sample)
+    for own in by_task.values():
+        count = min(per_task, len(own))
+        yield from (own[index * len(own) // count] for index in range(count))
 
 
 def _read_text(path: Path) -> str:

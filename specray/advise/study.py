@@ -1,7 +1,7 @@
 """Tries a sample on a server or a model pair, and gathers the advice."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,16 +21,6 @@ class Findings:
     plain_step_s: float
     advice: list[Advice]
     skipped: list[str]  # prompts that the model refused, and why
-
-
-def pick(samples: Sequence[Sample], per_task: int) -> Iterator[Sample]:
-    """Evenly spaced, since files are often sorted."""
-    by_task = defaultdict(list)
-    for sample in samples:
-        by_task[sample.task].append(sample)
-    for own in by_task.values():
-        count = min(per_task, len(own))
-        yield from (own[index * len(own) // count] for index in range(count))
 
 
 def study(

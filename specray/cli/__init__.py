@@ -6,6 +6,7 @@ import sys
 import typer
 
 from specray.cli.advise import advise
+from specray.cli.bench import bench
 from specray.cli.chat import chat
 from specray.cli.drain import drain
 from specray.cli.serve import serve
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(chat)
 app.command()(advise)
+app.command()(bench)
 app.command()(train_head)
 app.command()(drain)
 

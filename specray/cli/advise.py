@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specray.advise import report
-from specray.advise.study import pick, study
+from specray.advise.study import study
 from specray.api.params import SamplingParams
+from specray.cli.outputs import name_reports
 from specray.client import Client
 from specray.errors import ConfigError, InvalidRequestError, VocabularyError
-from specray.prompts import read_prompts
+from specray.prompts import pick, read_prompts
 from specray.validation import parse
 
 
@@ -34,12 +35,7 @@ def advise(
     """Estimate what speculation would gain on a sample of your prompts."""
     if address and (model or speculative_model):
         raise ConfigError("give either --address or a model pair, not both")
-    stem = output.with_suffix("") if output.suffix in (".json", ".png") else output
-    as_json, as_chart = Path(f"{stem}.json"), Path(f"{stem}.png")
-    if not as_json.parent.is_dir():
-        raise ConfigError(f"--output: there is no folder {as_json.parent}")
-    if as_json.resolve() == prompts.resolve():
-        raise ConfigError(f"--output would overwrite the prompts in {prompts}")
+    as_json, as_chart = name_reports(output, prompts)
     samples = list(pick(read_prompts(prompts), per_task))
     given = {"temperature": temperature, "max_tokens": max_tokens, "seed": 0}
     sampling = parse(SamplingParams, given, InvalidRequestError)

@@ -65,7 +65,7 @@ class Router:
 
     async def status(self) -> dict[str, Any]:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
-        model = self._crew.draft_model
+        model, totals = self._crew.draft_model, self._engine.totals
         links = model.links.values() if model else ()
         members = [(m.role, m.process, m.state) for m in self._crew.members]
         return {
@@ -77,6 +77,9 @@ class Router:
             "kv_cache_tokens_used": (pool.num_blocks - pool.num_free) * pool.block_size,
             "proposers": list(self._proposers),
             "costs": self._engine.speculator.planner.costs.describe(),
+            "target_passes": totals.num_passes,
+            "verify_s": totals.verify_s,
+            "draft_s": totals.draft_s,
             "draft_requests": sum(len(link.num_sent) for link in links if link.alive),
             "workers": [
                 {

@@ -3,19 +3,14 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from typer.testing import CliRunner
 
 from specray import LLM, SamplingParams, SpeculationParams
-from specray.cli import app
 from specray.errors import ConfigError
 from specray.train.answers import Teacher
 from specray.train.fit import Examples, Student
 from tests.support import heads
+from tests.support.commands import run
 from tests.support.language import make_text, save_fluent_target
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, ["train-head", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_heads_trained_from_a_prompt_file_are_accepted(tmp_path):
@@ -24,7 +19,9 @@ def test_heads_trained_from_a_prompt_file_are_accepted(tmp_path):
     (target / "chat_template.jinja").write_text("{{ messages[0].content }}")
     texts = [bytes(make_text(i % 2, i, 4)).decode() for i in range(22)]
     prompts.write_text(json.dumps([{"prompt": text} for text in [*texts, "too long " * 99]]))
-    result = run(target, prompts, "--output", output, "--max-tokens", 16, "--epochs", 60)
+    result = run(
+        "train-head", target, prompts, "--output", output, "--max-tokens", 16, "--epochs", 60
+    )
     assert "Skipped line 1" in result.stderr
     assert result.stdout.count("right on held-out prompts") == 3
     tensors = load_file(output / "medusa_lm_head.safetensors")
@@ -55,6 +52,6 @@ def test_an_exported_head_computes_what_was_trained(oracle):
 def test_nothing_is_overwritten_and_one_prompt_is_too_few(tiny, tmp_path):
     (tmp_path / "prompts.txt").write_text("hi\nhi\n")
     with pytest.raises(ConfigError, match="is not empty"):
-        run(tiny, tmp_path / "prompts.txt", "--output", tmp_path)
+        run("train-head", tiny, tmp_path / "prompts.txt", "--output", tmp_path)
     with pytest.raises(ConfigError, match="two different prompts"):
-        run(tiny, tmp_path / "prompts.txt", "--output", tmp_path / "head")
+        run("train-head", tiny, tmp_path / "prompts.txt", "--output", tmp_path / "head")

@@ -1,0 +1,1 @@
+"""`specray bench`: servers and settings side by side, under a set load."""
