@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from cluster.local import free_ports
 from specray import Client, Completion, SpeculationParams
 from specray.api.completion import join
 
@@ -38,8 +38,10 @@ def read_spec_bench(path: Path, per_task: int, skip: int = 0) -> dict[str, list[
 
 
 class Served(Client):
-    def __init__(self, port: str, grpc_port: str) -> None:
+    def __init__(self, port: str, grpc_port: str, pid: int) -> None:
         super().__init__(f"127.0.0.1:{grpc_port}")
+        self.pid = pid
+        self.url = f"grpc://127.0.0.1:{grpc_port}"
         self._metrics_url = f"http://127.0.0.1:{port}/metrics"
 
     def metric(self, name: str) -> float:
@@ -53,11 +55,7 @@ class Served(Client):
 
 @contextlib.contextmanager
 def serving(flags: Sequence[str]) -> Iterator[Served]:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as http,
-        socket.create_server(("127.0.0.1", 0)) as grpc,
-    ):
-        port, grpc_port = (str(each.getsockname()[1]) for each in (http, grpc))
+    port, grpc_port = map(str, free_ports(2))
     command = [sys.executable, "-m", "specray", "serve", "--port", port, "--grpc-port", grpc_port]
     with subprocess.Popen(
         [*command, *NO_STORE, *flags], stdout=subprocess.PIPE, text=True
@@ -65,7 +63,7 @@ def serving(flags: Sequence[str]) -> Iterator[Served]:
         try:
             if not any(line.startswith("Ready") for line in server.stdout or ()):
                 sys.exit("the server did not start")
-            with Served(port, grpc_port) as client:
+            with Served(port, grpc_port, server.pid) as client:
                 yield client
         finally:
             server.terminate()

@@ -65,7 +65,7 @@ def test_failed_requests_are_reported_after_the_report_is_written(strict, tmp_pa
 
 
 def test_a_wrong_path_names_the_arm(strict, tmp_path):
-    with pytest.raises(SpecrayError, match=r"the arm a does not answer.* 404"):
+    with pytest.raises(SpecrayError, match=r"the arm a does not answer.*404"):
         run_bench(tmp_path, "one", "--arm", f"a={strict.url}/chat")
 
 

@@ -1,0 +1,173 @@
+"""The default pair against llama.cpp and transformers, on the same weights, cores and prompts.
+
+    python -m benchmarks.peers PATH/TO/question.jsonl --llama-server PATH --gguf TARGET DRAFT
+
+The target's GGUF is F16 and the draft's Q8_0. To compare with an AVX2 build of llama.cpp, set
+SPECRAY_CPU_KERNELS=avx2. Every part writes its runs as `specray bench` does.
+"""
+
+import argparse
+import asyncio
+import secrets
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+import psutil
+import torch
+from rich.console import Console
+
+from benchmarks.arms import InProcess, Transformers, llama_cpp
+from benchmarks.harness import Served, read_spec_bench, serving, timed
+from specray import SamplingParams
+from specray.bench import report
+from specray.bench.arm import Arm
+from specray.bench.figures import OVERALL, summarise
+from specray.bench.remote import GrpcArm
+from specray.bench.runs import Load, Run, compare
+
+SETTINGS = {"max_tokens": 64, "temperature": 0}
+DRAFTING = "--spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0"
+PLAIN = {"speculation": {"enabled": False}}
+WARM = {"cache_salt": "warm"}  # for arms of which only decoding is compared
+DECODE, TOTAL = "decode_tokens_per_s", "total_tokens_per_s"
+WEIGHT_BYTES = 2 * (1_711_376_384 + 134_515_008)
+
+
+class Comparison:
+    def __init__(self, options: argparse.Namespace, server: Served) -> None:
+        self.options = options
+        self.server = server
+
+    def alone(self) -> None:
+        with self._llama_cpp("llama.cpp", 1, drafts=True) as peer:
+            plain, hot = (
+                self._own("plain", PLAIN, WARM),
+                self._own("at 0.7", WARM, {"temperature": 0.7}),
+            )
+            runs = self._run("alone", [peer, self._own("specray"), InProcess(), plain, hot], 1)
+        for figure in (DECODE, "end_to_end_tokens_per_s", "prefill_tokens_per_s"):
+            print_ratio(runs, figure, "specray", "llama.cpp")
+        for pair in [("specray", "plain"), ("at 0.7", "plain"), ("specray", "specray.LLM")]:
+            print_ratio(runs, DECODE, *pair)
+
+    def peer(self) -> None:
+        """For finding llama.cpp's best setting, and its prefill without a draft model's."""
+        with (
+            self._llama_cpp("llama.cpp", 1, drafts=True) as drafting,
+            self._llama_cpp("llama.cpp plain", 1, drafts=False) as plain,
+        ):
+            runs = self._run("peer", [drafting, plain, self._own("specray")], 1)
+        for figure in (DECODE, "end_to_end_tokens_per_s", "prefill_tokens_per_s"):
+            for other in ("llama.cpp", "llama.cpp plain"):
+                print_ratio(runs, figure, "specray", other)
+
+    def batch(self) -> None:
+        with self._llama_cpp("llama.cpp", 8, self.options.batch_drafts) as peer:
+            runs = self._run("batch", [peer, self._own("specray")], 8)
+        print_ratio(runs, TOTAL, "specray", "llama.cpp")
+
+    def transformers(self) -> None:
+        dtype = getattr(torch, self.options.transformers_dtype)
+        peers = [
+            Transformers(name, dtype, name == "assisted") for name in ("assisted", "unassisted")
+        ]
+        runs = self._run("transformers", [*peers, self._own("specray")], 1)
+        for figure in (DECODE, "end_to_end_tokens_per_s"):
+            for peer in peers:
+                print_ratio(runs, figure, "specray", peer.name)
+
+    def cached(self) -> None:
+        """The second request has the first one's first 90% of tokens, and another end."""
+        ratios, short = [], SamplingParams(temperature=0, max_tokens=2)
+        for chat in read_spec_bench(self.options.questions, 3, self.options.skip)["rag"]:
+            ids, salt = self.server.tokenize(chat), secrets.token_hex(8)
+            cut = len(ids) * 9 // 10
+            cold, warm = (
+                timed(self.server.stream(each, short, cache_salt=salt)).first_token_s
+                for each in (ids, ids[:cut] + ids[cut:][::-1])
+            )
+            ratios.append(warm / cold)
+        print(f"First token, 90% cached / cold: {describe(ratios)}")
+
+    def memory(self) -> None:
+        """Each process's own peak, added up, so libraries that they share count several times."""
+        self.server.generate("Hello", SamplingParams(max_tokens=64))
+        launcher = psutil.Process(self.server.pid)
+        roles = {int(each["pid"]): each["role"] for each in self.server.status()["workers"]}
+        roles[launcher.pid] = "command"
+        for process in launcher.children(recursive=True):
+            if "Gateway" in " ".join(process.cmdline())[:60]:
+                roles[process.pid] = "gateway"
+        peaks = {role: peak_bytes(pid) for pid, role in roles.items()}
+        sizes = ", ".join(f"{role} {size / 1e9:.2f}" for role, size in peaks.items())
+        print(f"Peak GB: {sizes}; {sum(peaks.values()) / WEIGHT_BYTES:.2f} times the weights")
+
+    def _own(self, name: str, *fields: dict[str, object]) -> Arm:
+        return GrpcArm(name, self.server.url, {k: v for each in fields for k, v in each.items()})
+
+    def _llama_cpp(self, name: str, num_slots: int, drafts: bool):
+        target, draft = self.options.gguf
+        flags = ["-m", target, "-np", num_slots, "-c", 2048 * num_slots]
+        flags += ["-md", draft, *shlex.split(DRAFTING)] if drafts else []
+        return llama_cpp(name, self.options.llama_server, flags + shlex.split(self.options.flags))
+
+    def _run(self, part: str, arms: Sequence[Arm], concurrency: int) -> list[Run]:
+        async def gather() -> list[Run]:
+            loads = [Load(concurrency)]
+            return [run async for run in compare(arms, tasks, loads, SETTINGS, options.repeats)]
+
+        options = self.options
+        questions = read_spec_bench(
+            options.questions, max(options.per_task, concurrency), options.skip
+        )
+        tasks = {
+            name: chats for name, chats in questions.items() if name in (options.tasks or name)
+        }
+        runs = asyncio.run(gather())
+        assert not any(run.errors for run in runs), [run.errors for run in runs]
+        Console(width=170).print(*report.make_tables(runs))
+        report.write_json(runs, SETTINGS, Path(f"{options.output}-{part}.json"))
+        return runs
+
+
+def peak_bytes(pid: int) -> int:
+    fields = Path(f"/proc/{pid}/status").read_text().split()
+    return 1024 * int(fields[fields.index("VmHWM:") + 1])
+
+
+def describe(ratios: Sequence[float]) -> str:
+    return f"{geometric_mean(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def print_ratio(runs: Sequence[Run], figure: str, arm: str, other: str) -> None:
+    rows = [row for row in summarise(runs) if row.task != OVERALL]
+    ours, theirs = ([r.figures[figure].median for r in rows if r.arm == a] for a in (arm, other))
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    print(f"{figure}, {arm} / {other}: {describe(ratios)}", flush=True)
+
+
+def main() -> None:
+    parts = ["memory", "alone", "batch", "cached", "peer", "transformers"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--gguf", type=Path, nargs=2, required=True, metavar=("TARGET", "DRAFT"))
+    parser.add_argument("--flags", default="", help="more for llama-server")
+    parser.add_argument("--batch-drafts", action="store_true", help="llama.cpp drafts at 8 too")
+    parser.add_argument("--transformers-dtype", default="bfloat16")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--tasks", nargs="+")
+    parser.add_argument("--per-task", type=int, default=4)
+    parser.add_argument("--skip", type=int, default=2, help="another number gives other questions")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--output", default="peers")
+    options = parser.parse_args()
+    with serving(["--kv-cache-tokens", "10240"]) as server:
+        for part in options.parts:
+            getattr(Comparison(options, server), part)()
+
+
+if __name__ == "__main__":
+    main()
