@@ -52,7 +52,7 @@ class Quantized:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
         values = (codes.view(torch.float8_e4m3fn) if grouping.format == "fp8" else codes).float()
         groups = values.unflatten(-1, (-1, grouping.size)) - self.zeros[..., None]
-        weight = (groups * self.scales[..., None]).flatten(-2)
+        weight: Tensor = (groups * self.scales[..., None]).flatten(-2)
         return weight.narrow(-1, grouping.num_unused, self.num_inputs)
 
     def headers(self) -> Tensor:

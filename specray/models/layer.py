@@ -58,7 +58,7 @@ class Experts:
         by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert)
         # Unlike `sum`, it adds in one order for any size of batch.
         totals = (by_token.unflatten(0, chosen.shape) * weights[:, :, None]).cumsum(1)
-        out = totals[:, -1].to(x.dtype).contiguous()
+        out: Tensor = totals[:, -1].to(x.dtype).contiguous()
         return out + self.shared(x) if self.shared else out
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:

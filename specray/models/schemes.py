@@ -82,7 +82,7 @@ def find_tile(scheme: Scheme, shape: tuple[int, int], scales: Tensor) -> tuple[i
 
 def unpack_zeros(packed: Tensor, bits: int) -> Tensor:
     """compressed-tensors packs them along the outputs, already raised like the codes."""
-    fields = packed[:, None] >> torch.arange(0, 32, bits)[:, None] & (2**bits - 1)
+    fields: Tensor = packed[:, None] >> torch.arange(0, 32, bits)[:, None] & (2**bits - 1)
     return fields.flatten(0, 1).byte()
 
 
@@ -105,7 +105,7 @@ def assemble(
     def spread(values: Tensor) -> Tensor:
         by_row = torch.tensor(rows) // (tile[0] or rows.stop)
         by_group = torch.tensor(groups) // (tile[1] // grouping.size or groups.stop)
-        return torch.atleast_2d(values)[by_row[:, None], by_group]
+        return values.reshape(-1, values.shape[-1] if values.ndim else 1)[by_row[:, None], by_group]
 
     num_inputs = len(groups) * grouping.size
     missing = num_inputs * BITS[grouping.format] // 8 - codes.shape[1]

@@ -40,7 +40,7 @@ def draft_ahead(
 
     settings = runner.settings
     room = min(settings.max_num_seqs, settings.max_num_batched_tokens) // len(orders)
-    work, outcomes, copies = [], [], []
+    work, tables, outcomes, copies = [], [], [], []
     for index, (sequence, draft) in enumerate(assumed.items()):
         sequence.num_computed, sequence.guessed = len(sequence.token_ids), draft
         own = slice(rows.starts[index], rows.starts[index + 1])
@@ -54,13 +54,14 @@ def draft_ahead(
             if branch.num_computed % pool.block_size:  # it writes into a block that others read
                 copies.append((sequence.table.blocks[num_shared], branch.table.blocks[num_shared]))
             work.append(Work(branch, branch.num_computed, 1, length))
+            tables.append(branch.table)
             outcomes.append(outcome)
     if not work:
         return []
     runner.copy_blocks(copies)
     drafts = run_passes(runner, sampler, work)
-    for item in work:
-        pool.release(item.sequence.table)
+    for table in tables:
+        pool.release(table)
     return [
         draft._replace(
             position=draft.position - len(outcome),

@@ -57,7 +57,7 @@ class Drafter:
                 budget -= num_read
         drafts = run_passes(self._runner, self._sampler, work) if work else []
         for item in work:
-            item.sequence.num_computed += item.num_read
+            self.sequences[item.sequence.lease].num_computed += item.num_read
         for draft in drafts:
             self.sequences[draft.lease].guessed = draft.token_ids[:-1]
         return drafts

@@ -55,14 +55,15 @@ def bind(
     if cluster and not config.wait_for_nodes:
         placement.check(cluster)
     bundles, labels = placement.bundles(), placement.target_labels
-    common = _COMMON | {"graceful_shutdown_timeout_s": config.drain_timeout_s}
+    selectors: Any = [labels] * len(bundles) if labels else None
+    common: dict[str, Any] = _COMMON | {"graceful_shutdown_timeout_s": config.drain_timeout_s}
     router: Any = serve.deployment(
         Router,
         ray_actor_options={"num_cpus": SLIVER},
         placement_group_bundles=bundles,
         placement_group_strategy="PACK",
-        placement_group_bundle_label_selector=[labels] * len(bundles) if labels else None,
-        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        placement_group_bundle_label_selector=selectors,
+        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),  # type: ignore[arg-type]
         health_check_timeout_s=config.hang_timeout_s,
         **_scaling(config, blueprint.target.max_num_seqs),
         **common,

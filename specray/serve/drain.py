@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import subprocess
 import sys
 import time
@@ -33,7 +34,7 @@ def drain_gateways(timeout_s: float) -> None:
 def drain_node(ray_address: str, node_id: str | None, timeout_s: float) -> None:
     """The head has the Gateway. From any other node, Serve moves the replicas away."""
     try:
-        context = ray.init(ray_address, logging_level="ERROR", log_to_driver=False)
+        ray.init(ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         raise ConfigError(f"cannot join the Ray at {ray_address}: {error}") from None
     node_id = node_id or ray.get_runtime_context().get_node_id()
@@ -45,7 +46,7 @@ def drain_node(ray_address: str, node_id: str | None, timeout_s: float) -> None:
         return
     deadline = time.monotonic() + timeout_s
     flags = {
-        "--address": context.address_info["gcs_address"],
+        "--address": ray.get_runtime_context().gcs_address,
         "--node-id": node_id,
         "--reason": "DRAIN_NODE_REASON_PREEMPTION",
         "--reason-message": "specray drain",

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import ray
@@ -41,8 +42,9 @@ class Keeper:
             own, everyone, block_size, most_blocks
         )
         endpoint = await self.member.actor.listen.remote(self._num_blocks)
-        self.channel = await asyncio.to_thread(Channel, [endpoint], list[Draft], _SEND_TIMEOUT_S)
-        return self.channel
+        connect = partial(Channel[DraftPlan, list[Draft]], [endpoint], list[Draft], _SEND_TIMEOUT_S)
+        self.channel = channel = await asyncio.to_thread(connect)
+        return channel
 
     async def keep(
         self,

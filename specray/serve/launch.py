@@ -43,7 +43,7 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
             _check_ports(config)
             blueprint = make_blueprint(config, torch.cuda.is_available())
             target, draft = blueprint.target, blueprint.draft
-            for source in filter(None, [target.model, target.head, draft and draft.model]):
+            for source in filter(None, [target.model, target.head, draft.model if draft else None]):
                 report(f"Fetching {source.name}")
                 hub.fetch_weights(source)
             report("Starting Ray")

@@ -30,7 +30,9 @@ class Runner:
         self._new_cache = (head or model).new_cache
         self._cache: list[Tensor] = []  # by layer
         self._forward: Forward = head.follow if head else model.forward
-        self._stages = [partial(head.draft, i) for i in range(head.num_stages)] if head else []
+        self._stages: list[Forward] = []
+        if head:
+            self._stages = [partial(head.draft, stage) for stage in range(head.num_stages)]
         self._graphs: dict[Forward, Graphs] = {}
 
     def measure(self) -> Room:

@@ -15,6 +15,7 @@ from tests.support.heads import (
     Eagle,
     Glm,
     Medusa,
+    NormedEagle,
     SpeculatorsEagle,
     hidden_states,
     save_random_pair,
@@ -45,7 +46,7 @@ def draft_and_verify(runner, use_graphs):
 
 
 def check_logits(target, head, settings, sizes):
-    settings = settings_for(settings.pop("model"), **settings)
+    settings = settings_for(settings["model"], speculative_model=settings["speculative_model"])
 
     def run(group):
         return list(draft_and_verify(load_runner(settings, group, 1), use_graphs=group.size == 2))
@@ -57,7 +58,7 @@ def check_logits(target, head, settings, sizes):
             assert_close(logits, expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, NormedEagle])
 def test_draft_logits_across_rejections_on_one_to_three_ranks(tmp_path, kind):
     check_logits(*save_random_pair(tmp_path, kind), [1, 2, 3])
 
@@ -73,13 +74,16 @@ def test_transformers_reads_the_glm_fixture_as_the_oracle_has_it(tmp_path):
     assert_close(loaded.layers[0].state_dict(), head.layer.state_dict())
 
 
-def test_a_head_that_the_speculators_library_wrote_and_ran(tmp_path):
-    pytest.importorskip("speculators", reason="speculators needs an older transformers")
+@pytest.mark.parametrize("kind", [SpeculatorsEagle, NormedEagle])
+def test_a_head_that_the_speculators_library_wrote_and_ran(tmp_path, kind):
+    pytest.importorskip(
+        "speculators", reason="needs speculators, whose pin of transformers conflicts with ours"
+    )
     from speculators.config import SpeculatorsConfig, VerifierConfig
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
     from speculators.proposals.greedy import GreedyTokenProposalConfig
 
-    target, head, settings = save_random_pair(tmp_path, SpeculatorsEagle)
+    target, head, settings = save_random_pair(tmp_path, kind)
     about = SpeculatorsConfig(
         algorithm="eagle3",
         proposal_methods=[GreedyTokenProposalConfig()],

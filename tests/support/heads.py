@@ -118,7 +118,7 @@ class Eagle(Chain):
 
 
 class SpeculatorsEagle(Eagle):
-    FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    FLAGS = ("fc_norm", "norm_output")
 
     def __init__(self, target):
         flags = dict.fromkeys(self.FLAGS, True)
@@ -137,6 +137,10 @@ class SpeculatorsEagle(Eagle):
         config = {"speculators_model_type": "eagle3", **self.describe()}
         (folder / "config.json").write_text(json.dumps(config))
         return str(folder)
+
+
+class NormedEagle(SpeculatorsEagle):
+    FLAGS = ("norm_before_residual", "norm_before_fc")
 
 
 class Mimo(Chain):

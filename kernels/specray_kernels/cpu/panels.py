@@ -28,4 +28,4 @@ def pack_codes(weight: Quantized, arena: Arena) -> Tensor:
 def _side_by_side(rows: Tensor) -> Tensor:
     if missing := -rows.shape[-2] % (2 * PANEL):  # TILE_PANELS of them
         rows = F.pad(rows, (0, 0, 0, missing))
-    return rows.unflatten(-2, (-1, PANEL)).transpose(-1, -2)
+    return torch.unflatten(rows, -2, (-1, PANEL)).transpose(-1, -2)
