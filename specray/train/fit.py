@@ -17,7 +17,7 @@ _NUM_COMMON, _NUM_RANDOM = (
     512,
 )  # tokens that stand for the vocabulary, beside a batch's labels
 _BATCH_SIZE = 512
-_LEARNING_RATE, _DROPOUT = 1e-3, 0.2
+_LEARNING_RATE, _DROPOUT = 2e-3, 0.4
 
 
 class Examples(NamedTuple):

@@ -3,6 +3,7 @@ import pytest
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.serve.actors import gpu_index
+from specray.serve.app import make_blueprint
 from specray.serve.placement import Placement
 
 
@@ -56,3 +57,9 @@ def test_an_actor_finds_its_gpu_among_the_visible_ones():
     assert gpu_index([3], None) == 3
     assert gpu_index(["6"], "4,6,7") == 1
     assert gpu_index(["GPU-b"], "GPU-a,GPU-b") == 1
+
+
+def test_a_profile_may_name_only_proposers_that_run(tiny):
+    config = ServeConfig(model=tiny, profiles={"fast": {"proposers": "head"}})
+    with pytest.raises(ConfigError, match="the profile fast needs head"):
+        make_blueprint(config, has_gpu=False)

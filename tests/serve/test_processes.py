@@ -16,6 +16,8 @@ from specray.errors import ConfigError, UnavailableError
 from specray.models import hub
 from specray.models.families import read_spec
 from specray.serve.loopback import check_listeners
+from tests.support.heads import Glm
+from tests.support.language import make_text, save_trained_pair
 from tests.support.server import GUARD, Server, is_alive, wait_for
 from tests.support.tiny import edit_json, load_oracle, save_model
 
@@ -116,6 +118,16 @@ def test_sigterm_lets_a_running_request_end_and_refuses_new_ones(tmp_path, tiny,
         assert running.result()[0].token_ids == plain("hi", long)[0].token_ids
         assert server.process.wait(60) == 0
         assert not any(map(is_alive, children))
+
+
+def test_a_targets_own_mtp_layer_drafts_on_two_quantized_ranks(tmp_path):
+    target = save_trained_pair(tmp_path, Glm)["model"]
+    flags = ["--tensor-parallel-size", 2, "--quantization", "int8", "--num-speculative-tokens", 3]
+    with Server(tmp_path, target, *flags) as server, Client(server.grpc_address) as client:
+        (answer,) = client.generate(make_text(1, 0, 4), SamplingParams(temperature=0, max_tokens=9))
+        assert answer.token_ids == make_text(1, 4, 9)
+        assert server.metrics(proposer="head")["spec_decode_num_accepted_tokens_total"] == 6
+        assert not server.workers("draft")
 
 
 @pytest.mark.hub
