@@ -18,7 +18,7 @@ class Drafter:
     def __init__(self, runner: Runner) -> None:
         self.pool = BlockPool(runner.num_blocks, runner.settings.block_size)
         self.sequences: dict[int, DraftSequence] = {}  # by lease
-        self._runner = runner
+        self.runner = runner
         self._sampler = Sampler(runner.model, runner.staging)
         warm_up(runner, self._sampler, drafts=True)
 
@@ -36,7 +36,7 @@ class Drafter:
         # Small gaps go first, so that a long prompt costs no other request its draft.
         orders = dict(sorted(orders.items(), key=lambda item: item[0].gap))
 
-        self._runner.staging.reset()
+        self.runner.staging.reset()
         drafts = self._ahead(orders, plan.num_branches) if plan.num_branches else self._now(orders)
         for sequence in orders:
             self.pool.seal(sequence.table, sequence.token_ids, sequence.num_computed)
@@ -44,7 +44,7 @@ class Drafter:
 
     def _now(self, orders: Orders) -> list[Draft]:
         """A sequence that the budget leaves behind gets no draft yet."""
-        budget, work = self._runner.settings.max_num_batched_tokens, []
+        budget, work = self.runner.settings.max_num_batched_tokens, []
         for sequence, order in orders.items():
             self._make_room(sequence, orders)
             # The last draft token needs no slot: nothing is computed from it.
@@ -55,7 +55,7 @@ class Drafter:
                 span = sequence.num_computed, num_read
                 work.append(Work(sequence, *span, length, order.floors, order.chances))
                 budget -= num_read
-        drafts = run_passes(self._runner, self._sampler, work) if work else []
+        drafts = run_passes(self.runner, self._sampler, work) if work else []
         for item in work:
             self.sequences[item.sequence.lease].num_computed += item.num_read
         for draft in drafts:
@@ -63,7 +63,7 @@ class Drafter:
         return drafts
 
     def _ahead(self, orders: Orders, num_branches: int) -> list[Draft]:
-        budget, fitting = self._runner.settings.max_num_batched_tokens, {}
+        budget, fitting = self.runner.settings.max_num_batched_tokens, {}
         for sequence, order in orders.items():
             num_assumed = len(order.assumed or ())
             if sequence.gap + num_assumed <= budget and sequence.grow(self.pool, num_assumed):
@@ -71,7 +71,7 @@ class Drafter:
                 budget -= sequence.gap + num_assumed
         if not fitting:
             return []
-        return draft_ahead(self._runner, self._sampler, self.pool, fitting, num_branches)
+        return draft_ahead(self.runner, self._sampler, self.pool, fitting, num_branches)
 
     def _make_room(self, sequence: DraftSequence, orders: Orders) -> None:
         """Preempt sequences that this plan does not name, the newest first."""

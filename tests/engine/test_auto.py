@@ -122,8 +122,8 @@ def test_the_drafter_stops_early_when_it_is_unsure(tiny):
     bench = Bench(tiny, draft=draft, costs=roofline(ridge=16))
     bench.add("a")
     bench.run(60)
-    passes, forward = [], drafter_of(bench.llm)._runner.forward
-    drafter_of(bench.llm)._runner.forward = lambda *a, **k: passes.append(1) or forward(*a, **k)
+    passes, forward = [], drafter_of(bench.llm).runner.draft
+    drafter_of(bench.llm).runner.draft = lambda *a, **k: passes.append(1) or forward(*a, **k)
     bench.run(10)
     assert min(plan.orders[0].num_tokens for plan in bench.plans) > 4
     assert len(passes) == 40
@@ -222,7 +222,7 @@ def test_rejection_stays_exact_under_the_planner_by_enumeration(tiny, monkeypatc
     monkeypatch.setattr(noise, "uniform", uniform)
     speculator, outcomes, drafted = llm._engine.speculator, Counter(), set()
     while True:
-        speculator._record = type(speculator._record)()
+        speculator._record = type(speculator._record)("draft")
         (answer,) = llm.generate([[0]], SamplingParams(max_tokens=4))
         outcomes[tuple(answer.token_ids)] += chooser.weight
         drafted.add(answer.speculation.drafted_tokens)

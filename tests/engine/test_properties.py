@@ -121,7 +121,7 @@ def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(
         assert pool.num_free == pool.num_blocks
         real = {tuple(tokens[i : i + 4]) for tokens in committed for i in range(0, len(tokens), 4)}
         for block in pool._digest_by_block:
-            assert tuple(worker._runner._cache[0][0, block].tolist()) in real
+            assert tuple(worker.runner._cache[0][0, block].tolist()) in real
 
 
 def check_pool(pool, holders):

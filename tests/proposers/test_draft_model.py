@@ -70,7 +70,7 @@ def test_decoding_outlives_a_drafter_and_its_replacement_is_always_accepted(tiny
     steps(engine, 3)
     drafter.sequences.clear()  # its next plan raises
     assert steps(engine, 3) == [(0, 0)] * 3
-    draft_model_of(llm).attach(0, Inline(Drafter(drafter._runner).execute))
+    draft_model_of(llm).attach(0, Inline(Drafter(drafter.runner).execute))
     assert steps(engine, 40) == [(4, 4)] * 40
 
 

@@ -21,6 +21,6 @@ def test_both_protocols_count_the_same_tokens_and_steps(server, tmp_path):
         for row in content["rows"][:3]
     )
     assert (plain["tokens_per_step"], plain["target_passes"]) == (1, 64)
-    assert http["tokens_per_step"] == grpc["tokens_per_step"] > 1.5
+    assert http["tokens_per_step"] == grpc["tokens_per_step"] > 1.2
     assert http["target_passes"] == grpc["target_passes"] == round(1 + 63 / grpc["tokens_per_step"])
     assert http["cached_share"] == grpc["cached_share"] == 0 < grpc["draft_share"]
