@@ -6,7 +6,7 @@
 #define PANEL 16
 #define PARTS (PANEL / LANES) /* vectors in a line of a panel */
 #define TILE_PANELS 2         /* at most; a matrix has a multiple of it */
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096
 
 typedef vec tile_sums[TILE_PANELS][TILE_ROWS][PARTS];
 
