@@ -2,8 +2,8 @@
 
     python -m benchmarks.peers PATH/TO/question.jsonl --llama-server PATH --gguf TARGET DRAFT
 
-The target's GGUF is F16 and the draft's Q8_0. To compare with an AVX2 build of llama.cpp, set
-SPECRAY_CPU_KERNELS=avx2. Every part writes its runs as `specray bench` does.
+The target's GGUF is BF16 or F16, and the draft's Q8_0. To compare with an AVX2 build of llama.cpp,
+set SPECRAY_CPU_KERNELS=avx2. Runs are written as `specray bench` writes them.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from specray.bench.remote import GrpcArm
 from specray.bench.runs import Load, Run, compare
 
 SETTINGS = {"max_tokens": 64, "temperature": 0}
-DRAFTING = "--spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0"
+DRAFTING = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4"
 PLAIN = {"speculation": {"enabled": False}}
 WARM = {"cache_salt": "warm"}  # for arms of which only decoding is compared
 DECODE, TOTAL = "decode_tokens_per_s", "total_tokens_per_s"
