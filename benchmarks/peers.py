@@ -92,7 +92,7 @@ class Comparison:
         print(f"First token, 90% cached / cold: {describe(ratios)}")
 
     def memory(self) -> None:
-        """Each process's own peak, added up, so libraries that they share count several times."""
+        """Each process's own peak, added up, with a library's pages divided among its users."""
         self.server.generate("Hello", SamplingParams(max_tokens=64))
         launcher = psutil.Process(self.server.pid)
         roles = {int(each["pid"]): each["role"] for each in self.server.status()["workers"]}
@@ -134,7 +134,8 @@ class Comparison:
 
 def peak_bytes(pid: int) -> int:
     fields = Path(f"/proc/{pid}/status").read_text().split()
-    return 1024 * int(fields[fields.index("VmHWM:") + 1])
+    now = psutil.Process(pid).memory_full_info()
+    return 1024 * int(fields[fields.index("VmHWM:") + 1]) - (now.rss - now.pss)
 
 
 def describe(ratios: Sequence[float]) -> str:
