@@ -33,9 +33,9 @@ class LLM:
         if model is not None:
             settings["model"] = model
         self._config = config = parse(EngineConfig, settings, ConfigError)
-        blueprint, tokenizer = resolve(config, torch.cuda.is_available())
+        blueprint, self._tokenizer = resolve(config, torch.cuda.is_available())
         self._proposers = blueprint.speculation.proposers
-        self._frontend = Frontend(blueprint, tokenizer)
+        self._frontend = Frontend(blueprint, self._tokenizer)
 
         target = _load(blueprint.target)
         draft = _load(blueprint.draft) if blueprint.draft else None

@@ -69,11 +69,15 @@ class Quantized:
 Weight = Tensor | Quantized
 
 
+def widen(weight: Weight) -> Tensor:
+    return weight.dequantize() if isinstance(weight, Quantized) else weight
+
+
 def join(weights: Sequence[Weight], how: Callable[[list[Tensor]], Tensor]) -> Weight:
     """`how` is torch.cat or torch.stack. Weights that are stored differently are widened."""
     coded = [weight for weight in weights if isinstance(weight, Quantized)]
     if len(coded) < len(weights) or any(each.grouping != coded[0].grouping for each in coded):
-        return how([each.dequantize() if isinstance(each, Quantized) else each for each in weights])
+        return how(list(map(widen, weights)))
     parts = zip(*((each.codes, each.scales, each.zeros) for each in coded), strict=True)
     return Quantized(coded[0].grouping, coded[0].num_inputs, *(how(list(each)) for each in parts))
 

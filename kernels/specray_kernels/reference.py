@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specray_kernels import noise
 from specray_kernels.interface import Heads, Matrix, Ops, Ragged
-from specray_kernels.quantized import Quantized, Weight
+from specray_kernels.quantized import Weight, widen
 
 
 class ReferenceOps(Ops):
@@ -21,9 +21,7 @@ class ReferenceOps(Ops):
         self.capturable = False
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        if isinstance(weight, Quantized):
-            weight = weight.dequantize()
-        data = self._keep(weight)
+        data = self._keep(widen(weight))
         return Matrix(
             data, data.shape[-2], data.shape[-1], bias if bias is None else self._keep(bias)
         )

@@ -10,7 +10,7 @@ from specray.models.layer import Experts, Layer, Mlp, Norm
 from specray.models.parallel import Group
 from specray.models.spec import Mixture, ModelSpec
 from specray_kernels import Heads, Matrix, Ops, Weight
-from specray_kernels.quantized import choose_grouping, join, quantize
+from specray_kernels.quantized import choose_grouping, join, quantize, widen
 
 
 class _Side(NamedTuple):
@@ -49,7 +49,7 @@ class ShardLoader:
     def embedding(self, name: str) -> Matrix:
         """Padding rows are left out, so their ids can never be sampled."""
         rows = _Side(self.spec.num_embeddings, self.group.share(self.spec.vocab_size))
-        return self.ops.pack(self._read(name, rows, self._hidden, None))
+        return self.ops.pack(widen(self._read(name, rows, self._hidden, None)))
 
     def lm_head(self, name: str, size: int | None = None) -> Matrix:
         """For the model's vocabulary, or one of this size. Four bits would cost too much here."""

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from specray.engine.block_pool import BlockPool
 from specray.engine.calibration import bin_of
 from specray.engine.messages import Admission, Draft, DraftOrder
-from specray.proposers.draft_loop import Work, confidence, run_passes
 from specray.proposers.draft_sequence import DraftSequence
+from specray.worker.draft_loop import Work, confidence, run_passes
 from specray.worker.rows import Rows
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler

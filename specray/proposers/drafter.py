@@ -5,8 +5,8 @@ import torch
 from specray.engine.block_pool import BlockPool
 from specray.engine.messages import Draft, DraftOrder, DraftPlan
 from specray.proposers.ahead import draft_ahead
-from specray.proposers.draft_loop import Work, run_passes
 from specray.proposers.draft_sequence import DraftSequence
+from specray.worker.draft_loop import Work, run_passes
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
 from specray.worker.warm_up import warm_up

@@ -14,7 +14,7 @@ from specray.models import hub
 from specray.models.checkpoint import Checkpoint
 from specray.prompts import Sample
 from specray.worker.batch import Segment
-from specray_kernels import Quantized
+from specray_kernels.quantized import widen
 
 _ROUND_LEN = 4  # batches; the last answers of a round run in a batch that is nearly empty
 
@@ -26,7 +26,9 @@ class Teacher(LLM):
         self.spec = self._runner.model.spec
 
     def encode(self, sample: Sample, max_tokens: int) -> list[int]:
-        token_ids = self._frontend.tokenize(sample.messages, Options())
+        text = "\n".join(message["content"] for message in sample.messages)  # for a base model
+        prompt = sample.messages if self._tokenizer.hf.chat_template else text
+        token_ids = self._frontend.tokenize(prompt, Options())
         if len(token_ids) + max_tokens > (most := self._engine.max_model_len):
             raise InvalidRequestError(f"{len(token_ids)} tokens and an answer exceed {most}")
         return token_ids
@@ -53,8 +55,7 @@ class Teacher(LLM):
         weights = Checkpoint(hub.fetch_weights(spec, quiet=True), scheme=spec.scheme)
         shape = spec.num_embeddings, spec.hidden_size
         weight = weights.matrix(spec.lm_head_name, shape, range(shape[0]), range(shape[1]))
-        weight = weight.dequantize() if isinstance(weight, Quantized) else weight
-        return weight.to(self._runner.model.ops.device, weights.dtype)
+        return widen(weight).to(self._runner.model.ops.device, weights.dtype)
 
     @torch.no_grad()
     def _read(self, token_ids: list[int], start: int) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from specray.engine.messages import Chunk, Distribution, HeadOrder, Logprob, Plan, Verdict
 from specray.models.parallel import Group
-from specray.proposers.draft_loop import Work, run_passes
 from specray.worker.batch import Segment
+from specray.worker.draft_loop import Work, run_passes
 from specray.worker.grammar import Constraint, Grammars
 from specray.worker.logprobs import report_logprobs
 from specray.worker.rows import Rows

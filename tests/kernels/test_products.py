@@ -12,6 +12,7 @@ from specray_kernels.quantized import (
     choose_grouping,
     join,
     quantize,
+    widen,
 )
 
 
@@ -20,10 +21,6 @@ def make_weight(format, num_outputs, num_inputs, num_unused=0):
     if not format:
         return weight[:, num_unused:]
     return quantize(weight, choose_grouping(format, num_inputs)).narrow(num_unused, num_inputs)
-
-
-def widen(weight):
-    return (weight.dequantize() if isinstance(weight, Quantized) else weight).double()
 
 
 @pytest.mark.parametrize(("format", "error"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.09)])
@@ -43,7 +40,7 @@ def test_a_quantized_product_equals_a_float64_product(ops, format, shape):
     matrix = ops.pack(weight, bias)
     for num_rows in [0, 1, 2, 5, 6, 40]:
         x = torch.randn(num_rows, shape[1])
-        expected = (x.double() @ widen(weight).T + bias).float()
+        expected = (x.double() @ widen(weight).double().T + bias).float()
         assert_close(ops.linear(x, matrix), expected, atol=3e-3, rtol=0)
 
 
@@ -85,7 +82,8 @@ def test_each_row_is_multiplied_by_its_own_expert(ops, format, counts):
     experts = [make_weight(format, 40, 70, 3) for _ in counts]
     x, starts = torch.randn(sum(counts), 70), torch.tensor([0, *counts]).cumsum(0).int()
     expected = [
-        rows.double() @ widen(w).T for rows, w in zip(x.split(counts), experts, strict=True)
+        rows.double() @ widen(w).double().T
+        for rows, w in zip(x.split(counts), experts, strict=True)
     ]
     result = ops.grouped_linear(x, ops.pack(join(experts, torch.stack)), starts)
     assert_close(result, torch.cat(expected).float(), atol=3e-3, rtol=0)

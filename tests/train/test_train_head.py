@@ -6,11 +6,13 @@ from safetensors.torch import load_file
 
 from specray import LLM, SamplingParams, SpeculationParams
 from specray.errors import ConfigError
+from specray.prompts import Sample
 from specray.train.answers import Teacher
 from specray.train.fit import Examples, Student
 from tests.support import heads
 from tests.support.commands import run
 from tests.support.language import make_text, save_fluent_target
+from tests.support.tiny import BOS, save_model
 
 
 def test_heads_trained_from_a_prompt_file_are_accepted(tmp_path):
@@ -55,3 +57,10 @@ def test_nothing_is_overwritten_and_one_prompt_is_too_few(tiny, tmp_path):
         run("train-head", tiny, tmp_path / "prompts.txt", "--output", tmp_path)
     with pytest.raises(ConfigError, match="two different prompts"):
         run("train-head", tiny, tmp_path / "prompts.txt", "--output", tmp_path / "head")
+
+
+def test_a_base_model_is_given_the_plain_text(tmp_path):
+    save_model(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    sample = Sample(1, "", [{"role": "user", "content": "hi"}])
+    assert Teacher(str(tmp_path)).encode(sample, 8) == [BOS, *b"hi"]
