@@ -53,9 +53,7 @@ class ChatTemplate:
     def _tokenize(self, text: str, hidden: "_Hidden") -> list[int]:
         tokenizer = self._tokenizer
         if not hidden.names:
-            return tokenizer.encode(
-                text, add_special_tokens=False
-            )  # the template writes its own BOS
+            return tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
         tokenizer.check_text(text)
         token_ids = []
         for index, part in enumerate(self._special.split(text)):

@@ -147,9 +147,8 @@ class Target:
         if not num_top:
             return self._sampler.sample(logits, rows, drafted, masks).tolist(), {}
         wanted = self.runner.staging.upload(np.fromiter(num_top, np.int64))
-        logprobs = self._sampler.gather(logits[wanted]).log_softmax(
-            dim=1
-        )  # before they are changed
+        # Sampling overwrites the logits.
+        logprobs = self._sampler.gather(logits[wanted]).log_softmax(dim=1)
         tokens = self._sampler.sample(logits, rows, drafted, masks)
         reports = report_logprobs(logprobs, tokens[wanted], list(num_top.values()))
         return tokens.tolist(), dict(zip(num_top, reports, strict=True))
