@@ -32,8 +32,8 @@ class Trial:
 
     runs: list[int] = field(default_factory=list)  # tokens from one miss to the next
     num_undrafted: int = 0  # steps for which the proposer had no guess
-    longest: int = 0  # of its drafts
     contexts: list[int] = field(default_factory=list)  # each answer's, at its middle
+    longest: int = 0  # of its drafts
 
     def add(self, pieces: Iterable[Completion]) -> None:
         run, before, piece = 0, SpeculationStats(1, 0, 0), None  # the first step is the prefill's
