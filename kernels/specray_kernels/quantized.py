@@ -11,6 +11,7 @@ BITS = {"int8": 8, "int4": 4, "fp8": 8}
 GROUP_UNIT, MAX_GROUP_SIZE = 16, 256  # a group's size is a multiple of the first
 
 _FP8_MAX = 448.0
+_NUM_FITS = 2
 _CHUNK_WEIGHTS = 1 << 18  # on a CPU; their float32 copies stay in the cache
 
 
@@ -31,7 +32,7 @@ class Quantized:
     num_inputs: int
     codes: Tensor  # [..., outputs, whole groups] uint8; int4 has two in a byte, the low one first
     scales: Tensor  # [..., outputs, groups] float32
-    zeros: Tensor  # [..., outputs, groups] uint8
+    zeros: Tensor  # the same; whole numbers, or for int4, sixteenths
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +64,8 @@ class Quantized:
         """
         if self.grouping.format == "fp8":
             return (256 * self.scales).view(torch.int32)
-        return (self.scales.view(torch.int32) + 128) & -256 | self.zeros
+        zeros = self.zeros * (16 if self.grouping.format == "int4" else 1)
+        return (self.scales.view(torch.int32) + 128) & -256 | zeros.int()
 
 
 Weight = Tensor | Quantized
@@ -94,14 +96,11 @@ def quantize(weight: Tensor, grouping: Grouping) -> Quantized:
     for rows in weight.split(num_rows):
         groups = F.pad(rows.float(), (0, -num_inputs % grouping.size))
         groups = groups.unflatten(1, (-1, grouping.size))
-        bits = BITS[grouping.format]
-        codes, scales, zeros = (
-            _to_fp8(groups) if grouping.format == "fp8" else _to_int(groups, bits)
-        )
+        codes, scales, zeros = _ROUNDINGS[grouping.format](groups)
         codes = codes.flatten(1)
-        if bits == 4:
+        if grouping.format == "int4":
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        pieces.append((codes, scales[..., 0], zeros[..., 0].byte()))
+        pieces.append((codes, scales[..., 0], zeros[..., 0]))
     return Quantized(grouping, num_inputs, *map(torch.cat, zip(*pieces, strict=True)))
 
 
@@ -111,14 +110,41 @@ def _to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes.view(torch.uint8), scales, torch.zeros_like(scales)
 
 
-def _to_int(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
-    top = 2**bits - 1
+def _to_int8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scales, zeros = _span(groups, 255)
+    zeros = zeros.round()
+    return _round(groups, scales, zeros, 255).byte(), scales, zeros
+
+
+def _to_int4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With so few levels it pays to fit them to the weights, by least squares."""
+    scales, zeros = _span(groups, 15)
+    mean = groups.mean(2, keepdim=True)
+    for _ in range(_NUM_FITS):
+        codes = _round(groups, scales, zeros, 15)
+        middle = codes.mean(2, keepdim=True)
+        codes -= middle
+        variance = codes.square().sum(2, keepdim=True)
+        slope = (codes * groups).sum(2, keepdim=True) / variance
+        scales = _round_scales(slope.where(variance > 0, scales))
+        zeros = ((middle - mean / scales).clamp(0, 15) * 16).round() / 16
+    return _round(groups, scales, zeros, 15).byte(), scales, zeros
+
+
+def _span(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Scales and zeros whose levels just reach each group's extremes."""
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     scales = _round_scales((high - low) / top)
-    zeros = (-low / scales).round().clamp(0, top)
-    return (groups / scales).round_().add_(zeros).clamp_(0, top).byte(), scales, zeros
+    return scales, (-low / scales).clamp(0, top)
+
+
+def _round(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+    return torch.addcdiv(zeros, groups, scales).round_().clamp_(0, top)
 
 
 def _round_scales(scales: Tensor) -> Tensor:
     """So that a header holds them exactly. A group of zeros must not divide by zero."""
     return scales.clamp(min=1e-20).bfloat16().float()
+
+
+_ROUNDINGS = {"int8": _to_int8, "int4": _to_int4, "fp8": _to_fp8}

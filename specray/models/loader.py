@@ -12,6 +12,8 @@ from specray.models.spec import Mixture, ModelSpec
 from specray_kernels import Heads, Matrix, Ops, Weight
 from specray_kernels.quantized import choose_grouping, join, quantize, widen
 
+_LOUD = 6  # times the median gain; ordinary layers stay below 5
+
 
 class _Side(NamedTuple):
     """This rank's share of one side of a matrix."""
@@ -116,7 +118,10 @@ class ShardLoader:
 
     def _mlp(self, name: str, size: int) -> Mlp:
         inner = _Side(size, self.group.share(size))
-        gate_up, down = self._gate_up(name, inner), self._down(name, inner)
+        format = self.quantization
+        if format == "int4" and self._has_loud_neuron(name, inner):
+            format = "int8"
+        gate_up, down = self._gate_up(name, inner), self._down(name, inner, format)
         if not self.spec.mlp_bias:
             return Mlp(self.ops, self.ops.pack(gate_up), self.ops.pack(down))
         bias = torch.cat([self._bias(f"{name}.{x}_proj", inner) for x in ("gate", "up")])
@@ -137,7 +142,9 @@ class ShardLoader:
             ops.pack(router),
             bias,
             ops.pack(join([self._gate_up(each, inner) for each in experts], torch.stack)),
-            ops.pack(join([self._down(each, inner) for each in experts], torch.stack)),
+            ops.pack(
+                join([self._down(each, inner, self.quantization) for each in experts], torch.stack)
+            ),
             self._mlp(f"{name}.shared_experts", mixture.shared_size)
             if mixture.shared_size
             else None,
@@ -146,8 +153,18 @@ class ShardLoader:
     def _gate_up(self, name: str, inner: _Side) -> Weight:
         return self._stack({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, self._hidden)
 
-    def _down(self, name: str, inner: _Side) -> Weight:
-        return self._read(f"{name}.down_proj", self._hidden, inner, self.quantization)
+    def _down(self, name: str, inner: _Side, format: str | None) -> Weight:
+        return self._read(f"{name}.down_proj", self._hidden, inner, format)
+
+    def _has_loud_neuron(self, name: str, inner: _Side) -> bool:
+        """A few MLPs have neurons whose outputs dwarf the rest, and magnify the rounding of the
+        weights that follow. In SmolLM2-1.7B, three layers cause two thirds of int4's error."""
+        gate, up = (
+            widen(self._read(f"{name}.{x}_proj", inner, self._hidden, None)) for x in ("gate", "up")
+        )
+        gains = (gate.norm(dim=1) * up.norm(dim=1)).to(self.ops.device, torch.float32)
+        gains = self.group.gather_columns(gains[None], inner.total)
+        return bool((gains.max() / gains.median()).tolist() > _LOUD)  # type: ignore[operator]
 
     def _stack(self, outputs: dict[str, _Side], inputs: _Side) -> Weight:
         """Matrices with one input, so that one product serves them all."""

@@ -110,4 +110,4 @@ def assemble(
     num_inputs = len(groups) * grouping.size
     missing = num_inputs * BITS[grouping.format] // 8 - codes.shape[1]
     codes = torch.nn.functional.pad(codes, (0, missing))
-    return Quantized(grouping, num_inputs, codes, spread(scales).float(), spread(zeros))
+    return Quantized(grouping, num_inputs, codes, spread(scales).float(), spread(zeros).float())

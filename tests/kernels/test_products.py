@@ -23,7 +23,7 @@ def make_weight(format, num_outputs, num_inputs, num_unused=0):
     return quantize(weight, choose_grouping(format, num_inputs)).narrow(num_unused, num_inputs)
 
 
-@pytest.mark.parametrize(("format", "error"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.09)])
+@pytest.mark.parametrize(("format", "error"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.08)])
 def test_quantizing_loses_no_more_than_its_levels_imply(format, error):
     """Even steps give an error of range / levels / sqrt(12), and n normals span 4 to 5.3."""
     weight = torch.randn(2100, 256)
@@ -46,9 +46,7 @@ def test_a_quantized_product_equals_a_float64_product(ops, format, shape):
 
 def test_the_largest_group_of_the_largest_codes_does_not_overflow(cpu_ops):
     codes, ones = torch.full((1, MAX_GROUP_SIZE), 255).byte(), torch.ones(1, 1)
-    weight = Quantized(
-        Grouping("int8", MAX_GROUP_SIZE), MAX_GROUP_SIZE, codes, ones, 0 * ones.byte()
-    )
+    weight = Quantized(Grouping("int8", MAX_GROUP_SIZE), MAX_GROUP_SIZE, codes, ones, 0 * ones)
     x = torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, MAX_GROUP_SIZE)
     assert_close(cpu_ops.linear(x, cpu_ops.pack(weight)), 255 * x.sum(1, keepdim=True))
 
@@ -57,7 +55,7 @@ def test_every_finite_fp8_is_widened_exactly(ops):
     codes = torch.arange(256).byte()
     codes = codes[codes & 127 != 127, None].repeat(1, 16)
     ones = torch.ones(len(codes), 1)
-    matrix = ops.pack(Quantized(Grouping("fp8", 16), 16, codes, ones, 0 * ones.byte()))
+    matrix = ops.pack(Quantized(Grouping("fp8", 16), 16, codes, ones, 0 * ones))
     assert torch.equal(ops.logits(torch.eye(16), matrix), codes.view(torch.float8_e4m3fn).float().T)
 
 

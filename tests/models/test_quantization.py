@@ -55,6 +55,15 @@ def test_at_load_any_number_of_ranks_runs_the_same_rounded_weights(tmp_path, for
     check_logits(oracle, tmp_path, quantization=format)
 
 
+def test_the_weights_after_a_loud_neuron_get_eight_bits_on_every_rank(tmp_path):
+    model = load_oracle(save_model(tmp_path))
+    model.model.layers[1].mlp.up_proj.weight[99] *= 20
+    model.save_pretrained(tmp_path)
+    settings = settings_for(str(tmp_path), quantization="int4")
+    for runner in on_ranks(2, lambda group: load_runner(settings, group, 1)):
+        assert [each.mlp.down.grouping.format for each in runner.model._layers] == ["int4", "int8"]
+
+
 def save_compressed(folder, weights):
     """Returns a model with the weights that the library means."""
     model, oracle = load_oracle(folder), load_oracle(folder)

@@ -104,6 +104,7 @@ def _decode(rows, first, header, FORMAT: tl.constexpr, COUNT: tl.constexpr):
         bits = ((codes & 128) << 8 | (codes & 127) << 7).to(tl.uint16)
         levels = bits.to(tl.float16, bitcast=True).to(tl.float32)
     else:
-        levels = (codes - (header & 255)[:, None]).to(tl.float32)
+        zeros = (header & 255).to(tl.float32) * (0.0625 if FORMAT == "int4" else 1.0)
+        levels = codes.to(tl.float32) - zeros[:, None]
         header &= -256
     return levels, header.to(tl.float32, bitcast=True)

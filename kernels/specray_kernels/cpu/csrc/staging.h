@@ -41,7 +41,7 @@ INLINE void round_group(struct levels *levels, const float *x, isize size, int f
         sums += shifted - rounder;
     }
     levels->scale = top / INT16_MAX;
-    levels->negated_sum = -sum(sums);
+    levels->negated_sum = -sum(sums) / (format == INT4 ? 16 : 1); /* in the units of a zero */
 }
 
 /* [num_groups, num_rows, staged_group_width], so that a tile's rows lie together. */
