@@ -10,11 +10,9 @@ from statistics import geometric_mean
 
 import psutil
 
-from benchmarks.harness import read_spec_bench, serving, timed
+from benchmarks.harness import SHORT_TASKS, read_spec_bench, serving, timed
 from specray import Client, SamplingParams, SpeculationParams
 
-# One core reads a long prompt too slowly for a short benchmark.
-SHORT_TASKS = ("conversation", "translation", "qa", "math_reasoning")
 DRAFTS = SpeculationParams(proposers=["draft"])
 
 

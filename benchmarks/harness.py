@@ -17,6 +17,7 @@ from specray.api.completion import join
 
 # Spec-Bench's other categories together form its sixth task.
 TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
+SHORT_TASKS = ("conversation", "translation", "qa", "math_reasoning")  # in their prompts
 
 # Arms repeat each other's answers, which lookup would otherwise find in its store.
 NO_STORE = ("--lookup-store-tokens", "0")

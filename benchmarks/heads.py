@@ -13,11 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import PLAIN, Chat, read_spec_bench
+from benchmarks.harness import PLAIN, SHORT_TASKS, Chat, read_spec_bench
 from specray import LLM, SamplingParams, SpeculationParams
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TASKS = ("conversation", "translation", "qa", "math_reasoning")
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
 
 
@@ -45,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     questions = read_spec_bench(parser.parse_args().questions, 40)
-    seen = [chat for task in TASKS for i, chat in enumerate(questions[task]) if i % 5]
+    seen = [chat for task in SHORT_TASKS for i, chat in enumerate(questions[task]) if i % 5]
     with tempfile.TemporaryDirectory() as name:
         prompts, folder = Path(name, "prompts.json"), Path(name, "head")
         prompts.write_text(json.dumps([{"messages": chat} for chat in seen]))
@@ -64,7 +63,7 @@ def main() -> None:
         print(
             f"Training on {len(seen)} prompts took {(time.perf_counter() - start) / 60:.1f} minutes"
         )
-        try_heads(folder, {task: questions[task][::5] for task in TASKS})
+        try_heads(folder, {task: questions[task][::5] for task in SHORT_TASKS})
 
 
 if __name__ == "__main__":

@@ -12,13 +12,12 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from benchmarks.harness import PLAIN, read_spec_bench, timed
+from benchmarks.harness import PLAIN, SHORT_TASKS, read_spec_bench, timed
 from specray import SamplingParams, SpeculationParams
 from specray.advise.local import LocalPair
 
 GREEDY = SamplingParams(temperature=0, max_tokens=48)
 SCORING = SamplingParams(max_tokens=0, logprobs=0)
-SHORT_TASKS = ("conversation", "translation", "qa", "math_reasoning")
 
 
 def perplexity(llm: LocalPair, texts: list[str]) -> tuple[float, int]:

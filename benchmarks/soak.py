@@ -17,13 +17,14 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.host import ARMS, FreeWorker, make_engine
+from benchmarks.host import FreeWorker, make_engine
 from specray import AsyncClient, SamplingParams
 from specray.engine.inline import Inline
-from specray.engine.request import Job
+from specray.engine.request import Job, Speculation
 from tests.support.server import Server, wait_for
 from tests.support.tiny import save_model, save_similar
 
+FIXED = Speculation(("draft", "lookup"), 4)  # under `auto`, a larger batch takes more steps
 NUM_CLIENTS = 24
 NUM_ROUNDS = 10
 HELD = ("running", "waiting", "kv_cache_tokens_used", "draft_requests")
@@ -103,7 +104,7 @@ def host_cost(num_requests: int, prompt_len: int, traced: bool) -> float:
         tracemalloc.start()
     start = time.process_time()
     for number, prompt in enumerate(prompts):
-        engine.add(Job(str(number), prompt, prompt_len // 2, speculation=ARMS["auto"]))
+        engine.add(Job(str(number), prompt, prompt_len // 2, speculation=FIXED))
     while engine.has_work:
         engine.step()
     total = tracemalloc.get_traced_memory()[1] if traced else time.process_time() - start
