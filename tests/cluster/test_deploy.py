@@ -93,7 +93,9 @@ def test_a_failed_constructor_says_why_and_leaves_nothing(cluster, tmp_path):
 def test_two_ranks_on_two_nodes_serve_while_the_drafter_has_no_room(cluster, pair, plain):
     # A rank takes more than half of a node, so none is left for the drafter either.
     sizes = {"tensor_parallel_size": 2, "cpus_per_worker": 5, "num_speculative_tokens": 2}
-    cluster.deploy(**pair, **sizes, proposers="draft", draft_labels={"kind": "cheap"})
+    # Without a selector of its own, a replacement rank could take the drafter's node.
+    labels = {"target_labels": {"kind": "!cheap"}, "draft_labels": {"kind": "cheap"}}
+    cluster.deploy(**pair, **sizes, **labels, proposers="draft")
     cluster.wait_until()
     assert len({rank["node"] for rank in cluster.workers("target")}) == 2
     with Client(cluster.grpc_address) as client:
