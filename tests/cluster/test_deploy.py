@@ -169,6 +169,7 @@ def test_replicas_follow_the_load_and_drain_when_they_go(cluster, pair, plain):
 def test_a_drained_node_hands_over_without_losing_a_request(cluster, plain):
     before, router = cluster.metrics()["requests_resumed_total"], cluster.workers("router")[0]
     process = psutil.Process(router["pid"])
+    cluster.add_worker(chaos.NODE_CPUS)  # the other nodes may be full
     with load(cluster, plain):
         cluster.run("specray", "drain", "--node", router["node"])
         wait_for(lambda: not is_alive(process), 10, "the Router's end")
