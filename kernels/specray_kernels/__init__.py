@@ -5,11 +5,24 @@ import warnings
 
 import torch
 
-from specray_kernels.interface import Heads, Matrix, Ops, Ragged
+from specray_kernels.interface import AttentionParams, Matrix, Ops, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
+from specray_kernels.table import MAX_DRAFT_NODES, Acceptance, Batch, Table
 
-__all__ = ["Heads", "Matrix", "Ops", "Quantized", "Ragged", "Weight", "select_ops"]
+__all__ = [
+    "MAX_DRAFT_NODES",
+    "Acceptance",
+    "AttentionParams",
+    "Batch",
+    "Matrix",
+    "Ops",
+    "Quantized",
+    "Ragged",
+    "Table",
+    "Weight",
+    "select_ops",
+]
 
 
 def select_ops(device: torch.device, dtype: torch.dtype, num_threads: int) -> Ops:

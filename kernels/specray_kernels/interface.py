@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from specray_kernels.quantized import Grouping, Weight
+from specray_kernels.table import Acceptance, Batch, Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Heads:
+class AttentionParams:
     """One layer's attention heads on one rank. Query heads share KV heads in equal groups."""
 
     num_heads: int
@@ -37,9 +38,10 @@ class Heads:
 
 @dataclass(frozen=True, slots=True)
 class Ragged:
-    """Where a flat batch's tokens belong. All tensors are int32.
+    """Where a flat batch's tokens belong. All tensors but `ancestors` are int32.
 
-    A request's tokens are the last ones of its context. Padding is a request without tokens, or a
+    A request's tokens are the last entries of its context: committed tokens, then draft nodes.
+    Padding is a request without tokens, or a
     token past `query_starts[-1]` with slot -1; ops may leave anything in a padding token's row.
     """
 
@@ -48,7 +50,12 @@ class Ragged:
     query_starts: Tensor  # [B + 1] each request's first token
     context_lens: Tensor  # [B]
     block_starts: Tensor  # [B] each request's first entry in `block_ids`
-    block_ids: Tensor  # all block tables, end to end
+    block_ids: Tensor  # all block tables; entries behind every token's window may be stale
+    # [T] int64. 0 for a committed token, which sees the entries up to its position. For a draft
+    # node, bit i is set if node i is the token itself or an ancestor. With n bits set, the draft
+    # starts at entry `position + 1 - n`, and the token sees all entries before that, and its bits.
+    ancestors: Tensor
+    parent_slots: Tensor  # [T] the slot of the token one position earlier; its own at position 0
 
 
 class Ops(Protocol):
@@ -84,14 +91,39 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width] -> [T, width]: SiLU of the first half times the second."""
 
-    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
         """Rotate the queries of `qkv` in place, and cache its rotated keys and its values.
 
         `qkv` is [T, (num_heads + 2 * num_kv_heads) * head_dim].
         """
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache: [T, num_heads * head_dim]."""
+    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
+        """Attention of the queries in `qkv` over the cache: [T, num_heads * head_dim].
+
+        A token sees its context and its ancestors. The window counts positions, not entries.
+        """
+
+    def gather(self, table: Table, batch: Batch) -> None:
+        """Fill in the batch from the table."""
+
+    def accept(self, table: Table, batch: Batch, sampled: Tensor) -> Acceptance:
+        """Advance the table past a pass whose `offsets` are all 0. `sampled` is [R] int32.
+
+        A request that stops short of its last committed token only advances `num_computed`. Any
+        other has logit rows for that token and for each of its nodes, as its last ones. From that
+        token on, commit the sampled token, and go on to the first child that equals it, if any
+        does. Then all tokens but the last count as computed, and `counts` includes the new ones.
+        `sampled` may leave out the batch's padding rows.
+        """
+
+    def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
+        """Apply each row's penalties in place, as if its token's ancestors were committed.
+
+        Column 0 is token `first_id`, and `logits` may leave out the batch's padding rows. The logit
+        of a token in the prompt or the output is divided by `repetition` if positive, and else
+        multiplied. Then `frequency` times its count in the output is subtracted, and then
+        `presence` if that count is not 0.
+        """
 
     def truncate(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
@@ -108,6 +140,15 @@ class Ops(Protocol):
 
         Column 0 is token `first_id`, so that shards of a vocabulary can be compared by their
         scores. Greedy rows score their plain logits. The lowest id wins a tie.
+        """
+
+    def rank(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """[R, count] scores and int32 ids: the tokens that `sample` would pick, the best first.
+
+        Scores are multiplied by the temperature, if it is not 0, so that a lead is in units of
+        logits. Where a score is -inf, the id is any valid one. `logits` may be overwritten.
         """
 
     def reject(

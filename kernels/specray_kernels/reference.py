@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specray_kernels import noise
-from specray_kernels.interface import Heads, Matrix, Ops, Ragged
+from specray_kernels.interface import AttentionParams, Matrix, Ops, Ragged
 from specray_kernels.quantized import Weight, widen
 
 
@@ -55,7 +55,7 @@ class ReferenceOps(Ops):
         gate, up = gate_up.float().chunk(2, dim=1)
         return (F.silu(gate) * up).to(gate_up.dtype)
 
-    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
         by_head = qkv.unflatten(1, (-1, heads.head_dim))
         sizes = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
         queries, keys, values = by_head.float().split(sizes, dim=1)
@@ -70,7 +70,7 @@ class ReferenceOps(Ops):
         for half, new in zip(cache, (_rotate(keys, cos_sin), values), strict=True):
             half[slots // block_size, :, slots % block_size] = new[real].to(cache.dtype)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
         queries = qkv.unflatten(1, (-1, heads.head_dim))[:, : heads.num_heads]
         out = torch.zeros_like(queries)
         starts, block_size = ragged.query_starts.tolist(), cache.shape[3]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from specray.models.parallel import Group
 from specray.models.spec import Mixture
-from specray_kernels import Heads, Matrix, Ops, Ragged
+from specray_kernels import AttentionParams, Matrix, Ops, Ragged
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ class Layer:
     group: Group
     input_norm: Norm
     qkv: Matrix
-    heads: Heads
+    heads: AttentionParams
     output: Matrix
     mlp_norm: Norm
     mlp: Mlp | Experts

@@ -9,7 +9,7 @@ from specray.models.checkpoint import Weights
 from specray.models.layer import Experts, Layer, Mlp, Norm
 from specray.models.parallel import Group
 from specray.models.spec import Mixture, ModelSpec
-from specray_kernels import Heads, Matrix, Ops, Weight
+from specray_kernels import AttentionParams, Matrix, Ops, Weight
 from specray_kernels.quantized import choose_grouping, join, quantize, widen
 
 _LOUD = 6  # times the median gain; ordinary layers stay below 5
@@ -92,7 +92,7 @@ class ShardLoader:
             self.group,
             self.norm(f"{name}.input_layernorm"),
             self._qkv(attention, queries, keys, _Side.whole(num_inputs or spec.hidden_size)),
-            Heads(*sizes, self._cos_sin, qk_norm, spec.eps, first_position),
+            AttentionParams(*sizes, self._cos_sin, qk_norm, spec.eps, first_position),
             self.ops.pack(
                 self._read(output, self._hidden, queries, self.quantization),
                 self._summed_bias(output) if spec.output_bias else None,

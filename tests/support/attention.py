@@ -5,14 +5,14 @@ from array import array
 import torch
 
 from specray.worker.batch import Batch, Segment, Shape, flatten
-from specray_kernels import Heads
+from specray_kernels import AttentionParams
 
 
 def make_heads(num_heads, num_kv_heads, head_dim, window=0, qk_norm=False, max_positions=700):
     angles = torch.rand(max_positions, head_dim // 2) * 6
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
     norm = torch.rand(2, head_dim) + 0.5 if qk_norm else None
-    return Heads(num_heads, num_kv_heads, head_dim, window, cos_sin, norm, 1e-5)
+    return AttentionParams(num_heads, num_kv_heads, head_dim, window, cos_sin, norm, 1e-5)
 
 
 def make_batch(heads, spans, block_size, padding=0):

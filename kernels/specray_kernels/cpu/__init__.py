@@ -6,7 +6,7 @@ from torch import Tensor
 import specray_kernels.cpu._native as native
 from specray_kernels.cpu.arena import Arena
 from specray_kernels.cpu.panels import PANEL, pack_codes, pack_floats
-from specray_kernels.interface import Heads, Matrix, Ragged
+from specray_kernels.interface import AttentionParams, Matrix, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 
@@ -74,7 +74,7 @@ class CpuOps(ReferenceOps):
         native.silu_mul(self._level, out.data_ptr(), gate_up.data_ptr(), num_rows, both // 2)
         return out
 
-    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
         native.rope_store(
             self._level,
             _describe(qkv, heads, cache),
@@ -86,7 +86,7 @@ class CpuOps(ReferenceOps):
             qkv.shape[0],
         )
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
         native.attention(
             self._level,
@@ -118,7 +118,7 @@ class CpuOps(ReferenceOps):
         return scores, ids
 
 
-def _describe(qkv: Tensor, heads: Heads, cache: Tensor) -> tuple[int, ...]:
+def _describe(qkv: Tensor, heads: AttentionParams, cache: Tensor) -> tuple[int, ...]:
     """`struct layer` of kernels.h."""
     _, num_blocks, num_kv_heads, block_size, head_dim = cache.shape
     sizes = heads.num_heads, num_kv_heads, head_dim, num_blocks, block_size

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specray_kernels.gpu import attention, linear, rowwise, sampling
-from specray_kernels.interface import Heads, Matrix, Ragged
+from specray_kernels.interface import AttentionParams, Matrix, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 
@@ -52,10 +52,10 @@ class TritonOps(ReferenceOps):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_mul(gate_up)
 
-    def rope_store(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
         rowwise.rope_store(qkv, heads, cache, ragged)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
         return attention.attend(qkv, heads, cache, ragged, self._num_multiprocessors)
 
     def truncate(

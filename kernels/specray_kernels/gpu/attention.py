@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specray_kernels.gpu.tiles import find_run, first_tile
-from specray_kernels.interface import Heads, Ragged
+from specray_kernels.interface import AttentionParams, Ragged
 
 _TILE_QUERIES = 64
 _MAX_SPLITS = 32
@@ -23,7 +23,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 16
 
 
 def attend(
-    qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged, num_multiprocessors: int
+    qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged, num_multiprocessors: int
 ) -> Tensor:
     num_tokens, num_requests, dim = len(qkv), len(ragged.context_lens), heads.head_dim
     group = heads.num_heads // heads.num_kv_heads

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.interface import Heads, Ragged
+from specray_kernels.interface import AttentionParams, Ragged
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -23,7 +23,7 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return out
 
 
-def rope_store(qkv: Tensor, heads: Heads, cache: Tensor, ragged: Ragged) -> None:
+def rope_store(qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
     _rope_store[len(qkv), heads.num_kv_heads](
         qkv,
         cache[0],
