@@ -1,1 +1,1 @@
-"""Decides what runs in each step. It holds no tensors, and reaches the models through plans."""
+"""Requests, their blocks, the scheduler and the step loop. It holds no tensors."""

@@ -1,41 +1,25 @@
-"""The step loop: draft, schedule, run, commit."""
+"""The step loop: propose, schedule, run, commit."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from specray.engine.messages import Executor, Plan, Verdict
-from specray.engine.planner import Load
-from specray.engine.request import Job, Output, Request
+from specray.engine.load import AttentionSpan, estimate_load
+from specray.engine.request import Request
 from specray.engine.scheduler import Scheduler
-from specray.engine.speculator import Speculator
+from specray.engine.speculator import Outcome, Speculator, Step
 from specray.errors import InvalidRequestError
+from specray.protocol.executor import Executor
+from specray.protocol.jobs import Job, Output
+from specray.protocol.plans import Plan, Result
 
 
 class _InFlight(NamedTuple):
-    plan: Plan
-    load: Load
-    submitted: float
-    verdicts: Future[list[Verdict]]
-
-
-@dataclass
-class Totals:
-    num_passes: int = 0
-    verify_s: float = 0.0
-    draft_s: float = 0.0
-    # Of recent decoding steps: what their tokens would have taken plainly, and what they took.
-    _plain_s: float = 0.0
-    _taken_s: float = 0.0
-
-    @property
-    def speed_up(self) -> float:
-        return self._plain_s / self._taken_s if self._taken_s else 1.0
-
-    def note_decoding(self, plain_s: float, taken_s: float) -> None:
-        self._plain_s = 0.99 * self._plain_s + plain_s
-        self._taken_s = 0.99 * self._taken_s + taken_s
+    step: Step
+    submitted_at: float
+    result: Future[Result]
 
 
 class Engine:
@@ -45,23 +29,29 @@ class Engine:
         self,
         scheduler: Scheduler,
         speculator: Speculator,
-        target: Executor[Plan, list[Verdict]],
-        max_model_len: int,
-        plans_ahead: bool = False,
+        target: Executor[Plan, Result],
+        span: AttentionSpan,
+        has_head: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
-        self.max_model_len = max_model_len
         self.speculator = speculator
-        self.totals = Totals()
+        self.span = span
+        self.max_model_len = scheduler.limits.max_model_len
         self._target = target
-        self._plans_ahead = plans_ahead
-        self._requests: dict[str, Request] = {}
-        self._in_flight: deque[_InFlight] = deque()
-        self._last_result = 0.0  # when it came
+        self._has_head = has_head
+        self._clock = clock
+        self._requests: dict[str, Request] = {}  # by job id
+        self._in_flight: deque[_InFlight] = deque()  # two at most
+        self._last_result_at = 0.0
 
     @property
     def has_work(self) -> bool:
         return bool(self._requests or self._in_flight or self.scheduler.released)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._requests) - len(self.scheduler.running)
 
     def check(self, job: Job) -> None:
         if (length := len(job.prompt_ids) + len(job.output_ids)) >= self.max_model_len:
@@ -81,67 +71,39 @@ class Engine:
             self.scheduler.remove(request)
 
     def step(self) -> list[Output]:
+        """Commit the result of one plan."""
         if not self._in_flight:
             self._submit()
-        if self._can_plan_ahead():
+        if self._in_flight and self.speculator.can_overlap():
             self._submit()
         if not self._in_flight:
             return []
-        plan, load, submitted, future = self._in_flight.popleft()
-        verdicts, now = future.result(), self.speculator.clock()
-        seconds, self._last_result = now - max(submitted, self._last_result), now
-        outputs = self.scheduler.commit(plan, verdicts)
+        step, submitted_at, future = self._in_flight.popleft()
+        result, now = future.result(), self._clock()
+        seconds, self._last_result_at = now - max(submitted_at, self._last_result_at), now
+        outputs = self.scheduler.commit(step.plan.chunks, result.verdicts)
         ended = [self._requests.pop(output.id) for output in outputs if output.finish_reason]
-        self.speculator.learn(ended, seconds)
-        if plan.chunks:
-            self._account(plan, load, seconds, sum(len(output.token_ids) for output in outputs))
+        self.speculator.finish(Outcome(step, result, seconds, ended), is_last=not self._in_flight)
         return outputs
-
-    def _account(self, plan: Plan, load: Load, seconds: float, num_committed: int) -> None:
-        totals, drafting_s = self.totals, self.speculator.drafting_s
-        totals.num_passes += 1
-        totals.verify_s += seconds
-        totals.draft_s += drafting_s
-        self.speculator.drafting_s = 0.0
-        # A prompt's tokens need no logits, and a drafter may be reading beside the target.
-        if all(chunk.num_tokens == 1 for chunk in plan.chunks):
-            verify, size = self.speculator.planner.costs.verify, len(plan.chunks)
-            num_drafted = sum(len(chunk.draft.token_ids) for chunk in plan.chunks if chunk.draft)
-            verify.observe([size + num_drafted], load.context, seconds)
-            plain_s = float(verify(size, load.context)) if num_drafted else seconds
-            totals.note_decoding(plain_s * num_committed / size, seconds + drafting_s)
 
     def _submit(self) -> None:
         scheduler, speculator = self.scheduler, self.speculator
-        decoding = scheduler.reserve()
-        speculator.release(scheduler.released)
-        running = scheduler.running
-        context = sum(request.num_scheduled for request in running.values())
-        load = Load(len(decoding) + scheduler.count_prefill_tokens(len(decoding)), context)
-        planning_ahead = bool(self._in_flight)
-        drafts = [] if planning_ahead else speculator.propose(decoding, load)
-        most = scheduler.max_num_batched_tokens
-        if decoding:  # with nobody waiting for a next token, a long step harms nobody
-            most = speculator.planner.token_budget(most, context, speculator.drafting_s)
-        plan = scheduler.schedule(decoding, drafts, most)
-        if not plan.chunks and not plan.released:
+        decoding = scheduler.reserve(may_preempt=not self._in_flight)
+        if decoding is None:
             return
-        submitted = speculator.clock()
-        self._in_flight.append(_InFlight(plan, load, submitted, self._target.submit(plan)))
-
-        if prompts := plan.chunks[len(decoding) :]:
-            speculator.prefill([running[chunk.lease] for chunk in prompts], list(running.values()))
-        elif not planning_ahead:
-            verifying = {
-                running[c.lease]: c.draft.token_ids if c.draft else [] for c in plan.chunks
-            }
-            speculator.draft_ahead(verifying, load)
-
-    def _can_plan_ahead(self) -> bool:
-        """A draft needs the last step's tokens; without one, the ranks have all they need."""
-        if not self._plans_ahead or len(self._in_flight) != 1:
-            return False
-        if any(chunk.draft for chunk in self._in_flight[0].plan.chunks):
-            return False
-        running = self.scheduler.running.values()
-        return not self.speculator.needs_turn([each for each in running if each.gap == 1])
+        load = estimate_load(scheduler, self.span)
+        proposals = speculator.propose(decoding, load)
+        most_tokens = scheduler.limits.max_num_batched_tokens
+        if decoding:  # with nobody waiting for a next token, a long step harms nobody
+            most_tokens = speculator.token_budget(most_tokens, load)
+        chunks = scheduler.schedule(decoding, proposals, most_tokens)
+        prompts = [(scheduler.running[c.seq_id], c.samples) for c in chunks[len(decoding) :]]
+        sampling = decoding + [request for request, samples in prompts if samples]
+        next_load = estimate_load(scheduler, self.span) if self._has_head else None
+        orders = speculator.order_from_head(sampling, next_load) if next_load else ()
+        plan = scheduler.make_plan(chunks, orders)
+        if not any(plan):
+            return
+        step = Step(plan, load, sampling, [request for request, _ in prompts])
+        self._in_flight.append(_InFlight(step, self._clock(), self._target.submit(plan)))
+        speculator.prepare(step, next_load or estimate_load(scheduler, self.span))

@@ -1,44 +1,10 @@
-"""A request: as it arrives, as the engine tracks it, and what comes out."""
+"""A job as the engine tracks it."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
 
-from specray.engine.block_pool import BlockTable
-from specray.engine.messages import Admission, Logprob, Sampling
-
-FinishReason = Literal["stop", "length", "error"]
-
-
-class Speculation(NamedTuple):
-    proposers: tuple[str, ...] = ()
-    num_tokens: int | None = None  # None leaves it to the planner
-    profile: str = ""  # requests of one profile share what is learnt about the proposers
-
-
-class Job(NamedTuple):
-    id: str
-    prompt_ids: list[int]
-    max_tokens: int
-    sampling: Sampling = Sampling()
-    speculation: Speculation = Speculation()
-    cache_salt: str = ""  # only jobs with the same one share prefixes and stored answers
-    prediction: tuple[int, ...] = ()
-    output_ids: tuple[int, ...] = ()  # what another engine had generated before it was lost
-
-
-class Output(NamedTuple):
-    """What one step gave one request."""
-
-    id: str
-    token_ids: list[int]
-    logprobs: list[Logprob]
-    finish_reason: FinishReason | None
-    num_drafted: int
-    num_accepted: int
-    num_cached: int  # prompt tokens that came from the prefix cache
-    proposer: str = ""  # of the draft, if there was one
-    prompt_logprobs: Sequence[Logprob] = ()
-    error: str = ""
+from specray.engine.block_table import RequestBlocks
+from specray.protocol.jobs import FinishReason, Job
+from specray.protocol.plans import Admission
 
 
 class Request:
@@ -46,22 +12,30 @@ class Request:
         self.job = job
         self.token_ids = [*job.prompt_ids, *job.output_ids]  # committed only, never a draft's
         self.max_len = min(len(job.prompt_ids) + job.max_tokens, max_model_len)
-        self.lease = -1
-        self.table = BlockTable(job.cache_salt)
-        self.num_cached = 0
-        self.forced: Sequence[int] = ()  # as of the last verdict
-        # Both count plans in flight: tokens that get their KV there, and tokens sampled there.
-        self.num_scheduled = 0
-        self.num_awaited = 0
+        self.seq_id = -1  # while it is not running
+        self.blocks = RequestBlocks(job.cache_salt)
+        self.num_cached = 0  # prompt tokens that came from the prefix cache
+        self.forced: Sequence[int] = ()  # by its grammar, as of the last verdict
+        self.num_computed = 0  # committed tokens that are in the caches, as results have confirmed
+        # These three count the plans in flight, whose drafts may or may not be accepted.
+        self.num_scheduled = 0  # `num_computed` after them, if no draft is
+        self.num_awaited = 0  # tokens that they add in any case
+        self.num_unverified = 0  # the most draft tokens that they may add
 
     @property
-    def num_known(self) -> int:
-        """How many tokens the ranks will hold when they reach the next plan."""
+    def min_len(self) -> int:
+        """The fewest tokens that it can have when the ranks reach the next plan."""
         return len(self.token_ids) + self.num_awaited
 
     @property
-    def gap(self) -> int:
-        return self.num_known - self.num_scheduled
+    def reserved_len(self) -> int:
+        """The most tokens that it can have then. Blocks are reserved for this many."""
+        return min(len(self.token_ids) + self.num_awaited + self.num_unverified, self.max_len)
+
+    @property
+    def num_uncomputed(self) -> int:
+        """What the next plans have left to compute. It is 1 for a request that is decoding."""
+        return len(self.token_ids) + self.num_awaited - self.num_scheduled
 
     @property
     def num_generated(self) -> int:
@@ -70,18 +44,20 @@ class Request:
     @property
     def max_draft_len(self) -> int:
         """The step adds a token of the target's own, which has to fit too."""
-        return self.max_len - self.num_known - 1
+        return self.max_len - len(self.token_ids) - self.num_awaited - 1
 
-    def admission(self) -> Admission:
+    def admission(self, num_computed: int = 0, forked_from: int | None = None) -> Admission:
         job = self.job
+        settings = len(job.prompt_ids), job.sampling, self.max_len
         token_ids = list(self.token_ids)
-        return Admission(self.lease, token_ids, len(job.prompt_ids), job.sampling, job.cache_salt)
+        return Admission(self.seq_id, token_ids, *settings, num_computed, job.cache_salt, forked_from)
 
-    def commit(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
+    def append(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append tokens up to the first that ends the request, and return those."""
+        stop_token_ids = self.job.sampling.stop_token_ids
         for count, token_id in enumerate(token_ids, start=1):
             self.token_ids.append(token_id)
-            if token_id in self.job.sampling.stop_token_ids:
+            if token_id in stop_token_ids:
                 return token_ids[:count], "stop"
             if len(self.token_ids) == self.max_len:
                 return token_ids[:count], "length"

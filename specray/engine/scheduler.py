@@ -1,166 +1,239 @@
-"""Spends each step's token budget, and commits what the target says."""
+"""Spends each step's token budget, and commits what the target says.
+
+A step is planned by `reserve`, `schedule` and `make_plan`, in this order. That may happen while the
+last plan is in flight: blocks are then reserved as if all its drafts will be accepted.
+"""
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from specray.engine.block_pool import BlockPool, BlockTable
-from specray.engine.messages import Admission, Chunk, Draft, Plan, Verdict
-from specray.engine.request import Output, Request
+from specray.engine.cache_manager import CacheManager
+from specray.engine.prefill_queue import Prefill, PrefillQueue
+from specray.engine.request import Request
+from specray.engine.speculator import Proposal
+from specray.protocol.caches import Limits
+from specray.protocol.drafts import DraftOrder
+from specray.protocol.jobs import Output
+from specray.protocol.plans import Admission, Chunk, Plan, Verdict
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int) -> None:
-        self.pool = pool
-        self.waiting: OrderedDict[str, Request] = OrderedDict()  # by job id
-        self.running: dict[int, Request] = {}  # by lease, oldest first
-        self.released: list[int] = []  # leases that the ranks still hold
+    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+        self.cache = cache
+        self.limits = limits
+        self.prefills = PrefillQueue()
+        self.running: dict[int, Request] = {}  # by seq_id, oldest first
+        self.released: list[int] = []  # seq_ids that the ranks still hold
         self.num_preemptions = 0
-        self._max_num_seqs = max_num_seqs
-        self.max_num_batched_tokens = max_num_batched_tokens
-        self._leases = itertools.count()
-        self._num_blocks_sent: dict[int, int] = {}  # by lease
+        self._seq_ids = itertools.count()
+        self._admitted: list[Admission] = []
+
+    @property
+    def may_admit(self) -> bool:
+        return len(self.running) < self.limits.max_num_seqs
 
     def add(self, request: Request) -> None:
-        self.waiting[request.job.id] = request
+        if not self.prefills.join(request):
+            num_cached = self.cache.find_prefix(request.blocks, request.token_ids)
+            self.prefills.add(request, len(request.token_ids) - num_cached)
 
     def remove(self, request: Request) -> None:
-        if self.waiting.pop(request.job.id, None) is None:
-            self._release(request)
+        self.prefills.remove(request)
+        if self.running.pop(request.seq_id, None):
+            self.cache.release(request.blocks)
+            self.released.append(request.seq_id)
+            request.seq_id = -1
 
-    def reserve(self) -> list[Request]:
-        """Find a slot for each decoding request's next token, and return those requests.
+    def reserve(self, may_preempt: bool = True) -> list[Request] | None:
+        """Find a slot for each running request's next token, and return those that are decoding.
 
-        This comes before any drafting, so a draft is never the reason for a preemption.
+        This comes before any drafting, so a draft is never the reason for a preemption. With a plan
+        in flight the counts are too high to preempt by; None then says that blocks are missing.
         """
         for request in list(self.running.values()):
-            while self._decodes(request) and not self.pool.grow(request.table, request.num_known):
-                self._preempt(next(reversed(self.running.values())))
-        return [request for request in self.running.values() if self._decodes(request)]
+            needed = min(request.num_scheduled + request.num_unverified + 1, request.max_len)
+            while request.seq_id >= 0 and not self.cache.grow(request.blocks, needed):
+                if not may_preempt:
+                    return None
+                running = self.running.values()
+                if not sum(self.cache.shrink(each.blocks, each.min_len) for each in running):
+                    self._preempt(next(reversed(running)))
+        for prefill in [each for each in self.prefills.running if each.num_left == 1]:
+            self._fork(prefill)
+        return [r for r in self.running.values() if r.num_uncomputed == 1 and r.max_draft_len >= 0]
 
-    def count_prefill_tokens(self, num_decoding: int) -> int:
-        """About how many tokens of prompts the next step will hold."""
-        gaps = sum(request.gap for request in self.running.values() if request.gap > 1)
-        if self.waiting and len(self.running) < self._max_num_seqs:
-            num_tokens = len(next(iter(self.waiting.values())).token_ids)
-            gaps += num_tokens if num_tokens <= self.pool.reach(BlockTable()) else 0
-        return min(gaps, self.max_num_batched_tokens - num_decoding)
+    def schedule(
+        self, decoding: list[Request], proposals: Mapping[Request, Proposal], most_tokens: int
+    ) -> list[Chunk]:
+        """Chunks for the requests from `reserve`, with their drafts, and then for prompts.
 
-    def schedule(self, decoding: list[Request], drafts: Iterable[Draft], most: int) -> Plan:
-        """Plan a step for the requests from `reserve`, their drafts, and then the prompts.
-
-        Prompts fill the step up to `most` tokens, but always advance a little.
+        Prompts fill the step up to `most_tokens`, but always advance a little.
         """
-        prefilling = [request for request in self.running.values() if request.gap > 1]
-        budget = self.max_num_batched_tokens - len(decoding)
-        can_admit = self.waiting and len(self.running) < self._max_num_seqs
-        fitted = self._fit(drafts, budget // 2 if prefilling or can_admit else budget)
-        budget -= sum(len(draft.token_ids) for draft in fitted.values())
-        budget = min(budget, max(1, budget - self.max_num_batched_tokens + most))
-        chunks = [self._advance(request, 1, fitted.get(request.lease)) for request in decoding]
+        budget = self.limits.max_num_batched_tokens - len(decoding)
+        has_prompts = self.prefills.running or (self.prefills and self.may_admit)
+        for_drafts = left = budget // 2 if has_prompts else budget
+        chunks = []
+        for request in decoding:
+            length, draft = proposals.get(request) or (0, None)
+            if length:
+                length = self._fit_draft(request, min(length, request.max_draft_len, left))
+                left -= length
+                if draft and self.cache.is_recurrent:
+                    draft = draft.as_chain()
+            self._advance(request, 1)
+            request.num_unverified += length
+            chunks.append(Chunk(request.seq_id, 1, True, length, draft if length else None))
+        if has_prompts:
+            budget -= for_drafts - left
+            spare = self.limits.max_num_batched_tokens - most_tokens
+            chunks += self._schedule_prompts(min(budget, max(1, budget - spare)))
+        return chunks
 
-        admitted: list[Admission] = []
-        while budget > 0:
-            request = prefilling.pop(0) if prefilling else self._admit(admitted)
-            if request is None:
-                break
-            chunks.append(self._advance(request, min(request.gap, budget), None))
-            budget -= chunks[-1].num_tokens
-        released, self.released = self.released, []
-        return Plan(released, admitted, chunks)
+    def make_plan(self, chunks: list[Chunk], orders: Iterable[DraftOrder] = ()) -> Plan:
+        """`orders` are for a head. They are shortened to the blocks that are left."""
+        fitted = []
+        for order in orders:
+            request = self.running[order.seq_id]
+            # The last draft token needs no slot: nothing is computed from it.
+            start = request.reserved_len - 1
+            end = self._grow_towards(request, min(start + order.num_tokens, self.limits.max_model_len))
+            if end > start:
+                is_whole = end - start == order.num_tokens
+                fitted.append(order if is_whole else order._replace(num_tokens=end - start))
+        released, admitted, self.released, self._admitted = self.released, self._admitted, [], []
+        changes = self.cache.take_updates(), self.cache.take_copies()
+        return Plan(released, admitted, *changes, chunks, fitted)
 
-    def commit(self, plan: Plan, verdicts: list[Verdict]) -> list[Output]:
-        by_lease = {verdict.lease: verdict for verdict in verdicts}
+    def commit(self, chunks: Sequence[Chunk], verdicts: Sequence[Verdict]) -> list[Output]:
+        by_seq_id = {verdict.seq_id: verdict for verdict in verdicts}
         outputs = []
-        for chunk in plan.chunks:
-            request = self.running.get(chunk.lease)
-            if request is None:  # it ended, or was preempted, while the plan ran
+        for chunk in chunks:
+            request = self.running.get(chunk.seq_id)
+            if request is None:  # it ended while the plan was in flight
                 continue
             if chunk.samples:
-                outputs.append(self._commit_verdict(request, chunk, by_lease[chunk.lease]))
+                outputs.append(self._commit_verdict(request, chunk, by_seq_id[chunk.seq_id]))
             else:
-                self.pool.seal(request.table, request.token_ids, chunk.start + chunk.num_tokens)
+                request.num_computed += chunk.num_tokens
+                self.cache.commit(request.blocks, request.token_ids, request.num_computed)
         return outputs
 
     def _commit_verdict(self, request: Request, chunk: Chunk, verdict: Verdict) -> Output:
-        token_ids, finish_reason = request.commit(verdict.token_ids)
+        token_ids, finish_reason = request.append(verdict.token_ids)
         finish_reason, request.forced = "error" if verdict.error else finish_reason, verdict.forced
         num_accepted = min(len(verdict.token_ids) - 1, len(token_ids))
         request.num_awaited -= 1
+        request.num_unverified -= chunk.max_draft_len
         request.num_scheduled += num_accepted  # a rollback is only this count not advancing
-        self.pool.seal(request.table, request.token_ids, len(request.token_ids) - 1)
+        request.num_computed = len(request.token_ids) - 1
+        self.cache.commit(request.blocks, request.token_ids, request.num_computed)
         if finish_reason:
-            self._release(request)
-        elif chunk.draft:
-            self.pool.shrink(request.table, request.num_known)
-            self._num_blocks_sent[chunk.lease] = len(request.table.blocks)
+            self.remove(request)
         return Output(
             request.job.id,
             token_ids,
             verdict.logprobs[: len(token_ids)],
             finish_reason,
-            len(chunk.draft.token_ids) if chunk.draft else 0,
+            verdict.num_drafted,
             num_accepted,
             request.num_cached,
-            chunk.draft.proposer if chunk.draft else "",
+            verdict.proposer,
             verdict.prompt_logprobs,
             verdict.error,
         )
 
-    def _decodes(self, request: Request) -> bool:
-        return request.lease in self.running and request.gap == 1 and request.max_draft_len >= 0
+    def _fit_draft(self, request: Request, length: int) -> int:
+        """Shorten a draft to the free blocks. The ranks shorten it to `max_len` themselves."""
+        start = request.reserved_len
+        end = self._grow_towards(request, min(start + length, request.max_len))
+        return length if end == request.max_len else end - start
 
-    def _fit(self, drafts: Iterable[Draft], budget: int) -> dict[int, Draft]:
-        """Shorten drafts to the budget and the free blocks."""
-        fitted = {}
-        for draft in drafts:
-            request = self.running[draft.lease]
-            room = self.pool.reach(request.table) - request.num_known
-            length = min(len(draft.token_ids), request.max_draft_len, room, budget)
-            if length > 0:
-                self.pool.grow(request.table, request.num_known + length)
-                fitted[draft.lease] = draft.first(length)
-                budget -= length
-        return fitted
+    def _grow_towards(self, request: Request, num_tokens: int) -> int:
+        """Make room for as many of `num_tokens` as possible, and return that number."""
+        if num_tokens > request.blocks.num_slots:
+            num_tokens = min(num_tokens, self.cache.capacity(request.blocks))
+            self.cache.grow(request.blocks, num_tokens)
+        return num_tokens
 
-    def _advance(self, request: Request, num_tokens: int, draft: Draft | None) -> Chunk:
-        start, samples = request.num_scheduled, num_tokens == request.gap
+    def _schedule_prompts(self, budget: int) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        oldest, served = next(iter(self.prefills)), set()
+        admits = self._admit(oldest)
+        if not admits or oldest.num_left > budget:
+            share = budget // 2 if admits else budget
+            # Each that passes a waiting one takes memory which that one is waiting for.
+            may_pass = self.may_admit and (admits or oldest.num_passed < self.limits.max_num_seqs)
+            for short in self.prefills.shorter_than(oldest, may_pass):
+                was_waiting = not short.is_running
+                if share <= 0 or not self._admit(short):
+                    break
+                oldest.num_passed += was_waiting and not admits
+                served.add(short)
+                num_tokens = self._schedule_prompt(short, share, chunks)
+                share, budget = share - num_tokens, budget - num_tokens
+        for prefill in [each for each in self.prefills if each not in served]:
+            if budget <= 0:
+                break
+            admits = admits and self._admit(prefill)
+            if prefill.is_running:
+                budget -= self._schedule_prompt(prefill, budget, chunks)
+        return chunks
+
+    def _schedule_prompt(self, prefill: Prefill, budget: int, chunks: list[Chunk]) -> int:
+        """Returns the number of tokens, which may be 0."""
+        request, start = prefill.request, prefill.request.num_scheduled
+        # Choices are forked before the last token, whose logits each needs for itself.
+        end = min(start + budget, len(request.token_ids) - bool(prefill.siblings))
+        end = min([end, *(point for point in request.blocks.snapshot_points if point > start)])
+        num_tokens = self._grow_towards(request, end) - start
+        if num_tokens > 0:
+            chunks.append(Chunk(request.seq_id, num_tokens, self._advance(request, num_tokens)))
+            if chunks[-1].samples:
+                self.prefills.remove(request)
+        return num_tokens
+
+    def _advance(self, request: Request, num_tokens: int) -> bool:
+        """Count a chunk as in flight, and say whether it samples."""
+        if request.blocks.snapshot_points:
+            self.cache.snapshot(request.blocks, request.num_scheduled)
+        samples = num_tokens == request.num_uncomputed
         request.num_scheduled += num_tokens
         request.num_awaited += samples
-        first_block, blocks = self._num_blocks_sent[request.lease], request.table.blocks
-        self._num_blocks_sent[request.lease] = len(blocks)
-        new_blocks = blocks[first_block:]
-        return Chunk(request.lease, start, num_tokens, first_block, new_blocks, samples, draft)
+        return samples
 
-    def _admit(self, admitted: list[Admission]) -> Request | None:
-        """Take the next request if all its tokens fit, so that a prefill never preempts."""
-        if not self.waiting or len(self.running) == self._max_num_seqs:
-            return None
-        request = next(iter(self.waiting.values()))
+    def _admit(self, prefill: Prefill) -> bool:
+        """Whether it is running now."""
+        request = prefill.request
+        if prefill.is_running or not self.may_admit:
+            return prefill.is_running
         needs_logits = request.job.sampling.prompt_logprobs and not request.num_generated
-        num_cached = 0 if needs_logits else self.pool.reuse(request.table, request.token_ids)
-        if not self.pool.grow(request.table, len(request.token_ids)):
-            self.pool.release(request.table)
-            return None
+        num_cached = self.cache.admit(request.blocks, request.token_ids, reuse=not needs_logits)
+        if num_cached is None:
+            return False
         if not request.num_generated:
             request.num_cached = num_cached
-        request.lease, request.num_scheduled, request.num_awaited = (
-            next(self._leases),
-            num_cached,
-            0,
-        )
-        self.running[request.lease] = self.waiting.pop(request.job.id)
-        self._num_blocks_sent[request.lease] = 0
-        admitted.append(request.admission())
-        return request
+        self._start(request, num_cached)
+        self.prefills.running.append(prefill)
+        return True
+
+    def _fork(self, prefill: Prefill) -> None:
+        """All but the prompt's last token is computed: start as many siblings as fit."""
+        parent = prefill.request
+        for child in list(prefill.siblings):
+            if not (self.may_admit and self.cache.fork(parent.blocks, child.blocks, parent.num_scheduled)):
+                break
+            self.prefills.remove(child)
+            child.num_cached = parent.num_cached
+            self._start(child, parent.num_scheduled, parent.seq_id)
+        self.prefills.remove(parent)
+
+    def _start(self, request: Request, num_computed: int, forked_from: int | None = None) -> None:
+        request.seq_id = request.blocks.seq_id = next(self._seq_ids)
+        request.num_computed = request.num_scheduled = num_computed
+        self.running[request.seq_id] = request
+        self._admitted.append(request.admission(num_computed, forked_from))
 
     def _preempt(self, request: Request) -> None:
-        self._release(request)
-        self.add(request)
-        self.waiting.move_to_end(request.job.id, last=False)
+        self.remove(request)
+        self.prefills.add(request, len(request.token_ids), as_oldest=True)
         self.num_preemptions += 1
-
-    def _release(self, request: Request) -> None:
-        self.pool.release(request.table)
-        del self.running[request.lease], self._num_blocks_sent[request.lease]
-        self.released.append(request.lease)

@@ -38,3 +38,19 @@ class RecurrentCache(NamedTuple):
 
 
 CacheSpec = PagedCache | RecurrentCache
+
+
+class Limits(NamedTuple):
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class MemoryReport(NamedTuple):
+    """What a worker says once its weights are loaded."""
+
+    device: str  # equal for workers that draw on the same memory
+    free_bytes: int  # for all caches on that device
+    peak_bytes: int  # what this worker's largest step needs beside its caches
+    block_bytes: dict[int, int]  # by group; a recurrent block is one request's state

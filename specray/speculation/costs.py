@@ -2,22 +2,28 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# An error first moves the whole curve, as when a neighbour takes the memory's bandwidth, and only
-# slowly its shape. That drifts back, or a size that once seemed dear would never be tried again.
+# An error scales the whole curve quickly, since its usual cause is a busy machine, and changes the
+# shape slowly. The shape decays back to the profile, or a size that once measured slow would never
+# be tried again.
 _SCALE_RATE, _SHAPE_RATE, _SHAPE_MEMORY = 0.15, 0.05, 0.998
-_REFRESH_PERIOD = 4  # observations; the host's time counts
+_REFRESH_PERIOD = 4  # observations between two updates of the shape, which take host time
 _FAR = 1e9
 
 
 class CostCurve:
-    """Seconds by the pass's tokens, plus a price for each token of context that it reads."""
+    """Seconds by the pass's tokens, plus the two costs of attention.
+
+    It reads each token of the context once, and computes a score for each *pair* of a new token and
+    one that it attends to. A late chunk of a long prompt is dominated by its pairs.
+    """
 
     def __init__(
         self,
@@ -25,7 +31,9 @@ class CostCurve:
         seconds: Sequence[float],
         per_context_token: float = 0.0,
         staircase: bool = False,  # under CUDA graphs, a pass costs as much as the next size up
+        per_pair: float = 0.0,
     ) -> None:
+        self.per_pair = per_pair
         self._sizes = np.array([*sizes, _FAR])
         self._profiled = np.array(seconds)
         self._per_context_token = per_context_token
@@ -37,16 +45,17 @@ class CostCurve:
         self._borders = [low if staircase else (low + high) / 2 for low, high in pairwise(sizes)]
         self._refresh()
 
-    def __call__(self, num_tokens: ArrayLike, context: Any = 0) -> NDArray[np.float64]:
+    def __call__(self, num_tokens: ArrayLike, context: Any = 0, num_pairs: Any = 0) -> NDArray[np.float64]:
         if self._staircase:
             step = self._sizes[self._sizes.searchsorted(num_tokens)]
             num_tokens = np.where(step < _FAR, step, num_tokens)
         seconds = np.interp(np.asarray(num_tokens), self._sizes, self._seconds)
-        return np.asarray(self._scale * (seconds + self._per_context_token * context))
+        attention = self._per_context_token * context + self.per_pair * num_pairs
+        return np.asarray(self._scale * (seconds + attention))
 
-    def observe(self, passes: Sequence[int], context: int, seconds: float) -> None:
+    def observe(self, passes: Sequence[int], context: float, seconds: float, num_pairs: float = 0) -> None:
         """These passes, each of that many tokens, took `seconds` together."""
-        ratio = seconds / float(self(passes, context).sum())
+        ratio = seconds / float(self(passes, context, num_pairs).sum())
         error = math.log(min(max(ratio, 0.5), 2.0))  # one stall must not upset the curve
         self._scale *= math.exp(_SCALE_RATE * error)
         self._log_shape *= _SHAPE_MEMORY
@@ -58,25 +67,37 @@ class CostCurve:
             self._refresh()
 
     def describe(self) -> dict[str, Any]:
-        """Plain data for /status, and the keywords of an equal curve."""
+        """The keywords of an equal curve."""
         return {
             "sizes": [int(size) for size in self._sizes[:-1]],
             "seconds": (self._scale * self._seconds[:-1]).tolist(),
             "per_context_token": self._scale * self._per_context_token,
             "staircase": self._staircase,
+            "per_pair": self._scale * self.per_pair,
         }
 
     def _refresh(self) -> None:
-        """More tokens never cost less. Noise that says so is split between both sides."""
+        """More tokens never cost less. Where noise says otherwise, the two sizes are averaged."""
         seconds = self._profiled * np.exp(self._log_shape)
         rising = np.maximum.accumulate(seconds), np.minimum.accumulate(seconds[::-1])[::-1]
         seconds = (rising[0] + rising[1]) / 2
         self._seconds = np.append(seconds, seconds[-1] / self._sizes[-2] * _FAR)
 
 
-class Costs(NamedTuple):
+@dataclass
+class Costs:
     verify: CostCurve
-    draft: CostCurve | None
+    draft: CostCurve | None  # of one pass; None until a drafter has been profiled
 
     def describe(self) -> dict[str, Any]:
-        return {"verify": self.verify.describe(), "draft": self.draft and self.draft.describe()}
+        """For /status. Clients may take a curve's keys as a closed set, so `per_pair` is apart."""
+        curves = {"verify": self.verify.describe(), "draft": self.draft and self.draft.describe()}
+        per_pair = {name: curve.pop("per_pair") for name, curve in curves.items() if curve}
+        return {**curves, "per_pair": per_pair}
+
+    @classmethod
+    def from_description(cls, described: Mapping[str, Any]) -> "Costs":
+        def read(name: str) -> CostCurve:
+            return CostCurve(**described[name], per_pair=described.get("per_pair", {}).get(name, 0))
+
+        return cls(read("verify"), read("draft") if described["draft"] else None)

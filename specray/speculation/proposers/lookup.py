@@ -1,11 +1,12 @@
 """Lookup: guess that the text goes on as it did the last time that it ended this way."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from specray.engine.messages import Draft
 from specray.engine.request import Request
-from specray.proposers import ngrams
+from specray.protocol.drafts import Draft
+from specray.speculation.proposers import ngrams
 
 
 class _Match(NamedTuple):
@@ -18,8 +19,8 @@ class LookupProposer:
     """Searches a request's own text, and the latest `store_tokens` of earlier answers."""
 
     def __init__(self, store_tokens: int = 0) -> None:
-        self._indexes: dict[int, _OwnText] = {}  # by lease
-        self._store = _Store(store_tokens)
+        self._indexes: dict[int, _RequestIndex] = {}  # by seq_id
+        self._store = _AnswerStore(store_tokens)
 
     def propose(self, request: Request, limit: int) -> Draft | None:
         tokens, own = request.token_ids, self._index(request, len(request.token_ids))
@@ -36,35 +37,36 @@ class LookupProposer:
                 if source is tokens:  # a match close to the end is a repetition, which goes on
                     guess = (guess * (limit // len(guess) + 1))[:limit]
                 confidences = ngrams.confidences(length, len(guess))
-                return Draft(request.lease, len(tokens), guess, (), confidences, "lookup")
+                return Draft(request.seq_id, len(tokens), guess, confidences, "lookup")
         return None
 
     def prefill(self, request: Request) -> None:
         self._index(request, min(request.num_scheduled, len(request.token_ids)))
 
-    def release(self, leases: list[int]) -> None:
-        for lease in leases:
-            if own := self._indexes.pop(lease, None):
+    def release(self, seq_ids: Sequence[int]) -> None:
+        for seq_id in seq_ids:
+            if own := self._indexes.pop(seq_id, None):
                 job = own.request.job
                 self._store.add(job.cache_salt, own.request.token_ids[len(job.prompt_ids) :])
 
     def _index(self, request: Request, num_tokens: int) -> dict[int, int]:
-        if request.lease not in self._indexes:
-            self._indexes[request.lease] = _OwnText(request)
-        own = self._indexes[request.lease]
-        own.ends.update(ngrams.runs(request.token_ids, own.num_indexed, num_tokens))
-        own.num_indexed = num_tokens
+        if request.seq_id not in self._indexes:
+            self._indexes[request.seq_id] = _RequestIndex(request)
+        own = self._indexes[request.seq_id]
+        if num_tokens > own.num_indexed:
+            own.ends.update(ngrams.runs(request.token_ids, own.num_indexed, num_tokens))
+            own.num_indexed = num_tokens
         return own.ends
 
 
-class _OwnText:
+class _RequestIndex:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.ends: dict[int, int] = {}  # by a run's hash: where it was last followed by a token
         self.num_indexed = 0
 
 
-class _Store:
+class _AnswerStore:
     """Recent answers. One is found only under the salt that it was stored with."""
 
     def __init__(self, capacity: int) -> None:

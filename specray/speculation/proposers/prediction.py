@@ -2,36 +2,39 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 
-from specray.engine.messages import Draft
 from specray.engine.request import Request
-from specray.proposers import ngrams
+from specray.protocol.drafts import Draft
+from specray.speculation.proposers import ngrams
 
-_SIZES = (8, 4, 2, 1)  # a single token will do after an edit, as the place is roughly known
-_TRUST = 2  # a prediction is likelier than a chance repetition of the same length
+# Suffix lengths to realign by. One token is enough after an edit, since the place is roughly known.
+_SIZES = (8, 4, 2, 1)
+# Added to a match's length: a prediction is likelier to go on than a repetition of that length.
+_MATCH_BONUS = 2
 
 
 class PredictionProposer:
     def __init__(self) -> None:
-        self._alignments: dict[int, _Alignment] = {}  # by lease
+        self._alignments: dict[int, _Alignment] = {}  # by seq_id
 
     def propose(self, request: Request, limit: int) -> Draft | None:
         self.prefill(request)
-        alignment = self._alignments[request.lease]
+        alignment = self._alignments[request.seq_id]
         end = alignment.follow(request)
         guess = [] if end is None else alignment.prediction[end : end + limit]
         if not guess:
             return None
-        confidences = ngrams.confidences(alignment.matched + _TRUST, len(guess))
-        return Draft(request.lease, len(request.token_ids), guess, (), confidences, "prediction")
+        confidences = ngrams.confidences(alignment.matched + _MATCH_BONUS, len(guess))
+        return Draft(request.seq_id, len(request.token_ids), guess, confidences, "prediction")
 
     def prefill(self, request: Request) -> None:
-        if request.lease not in self._alignments:
-            self._alignments[request.lease] = _Alignment(request)
+        if request.seq_id not in self._alignments:
+            self._alignments[request.seq_id] = _Alignment(request)
 
-    def release(self, leases: list[int]) -> None:
-        for lease in leases:
-            self._alignments.pop(lease, None)
+    def release(self, seq_ids: Sequence[int]) -> None:
+        for seq_id in seq_ids:
+            self._alignments.pop(seq_id, None)
 
 
 class _Alignment:

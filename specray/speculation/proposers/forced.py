@@ -1,7 +1,9 @@
 """Tokens that a request's grammar leaves no choice about. Rank 0 reports them with each verdict."""
 
-from specray.engine.messages import Draft
+from collections.abc import Sequence
+
 from specray.engine.request import Request
+from specray.protocol.drafts import Draft
 
 
 class ForcedProposer:
@@ -10,11 +12,11 @@ class ForcedProposer:
         if not forced:
             return None
         return Draft(
-            request.lease, len(request.token_ids), forced, (), [1.0] * len(forced), "grammar"
+            request.seq_id, len(request.token_ids), forced, [1.0] * len(forced), "grammar"
         )
 
     def prefill(self, request: Request) -> None:
         pass
 
-    def release(self, leases: list[int]) -> None:
+    def release(self, seq_ids: Sequence[int]) -> None:
         pass

@@ -1,0 +1,159 @@
+"""The two kinds of drafter, as the speculator sees them: a head in the ranks, a model on actors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+
+from specray.engine.request import Request
+from specray.engine.speculator import Load, Outcome, Step
+from specray.protocol.drafts import Draft, DraftOrder
+from specray.speculation.history import AcceptanceHistory
+from specray.speculation.ordering import DrafterTraits, OrderPlanner, PlannedOrder
+from specray.speculation.planner import Planner, count_rows, expected_accepted
+from specray.speculation.proposers.draft_model import DraftModelClient
+from specray.speculation.selection import MAX_AUTO_LEN, DraftSelector, HostDraft, draft_limit
+
+_TIMEOUT_FACTOR = 4  # a draft may take this many times as long as planned
+_FIXED_TIMEOUT_S = 2.0  # more, for a request that fixes its length and so asks for its drafts
+
+HostDrafts = Mapping[Request, HostDraft]
+
+
+class HeadSource:
+    """Its orders travel in the target's plan, and its drafts come back with the verdicts."""
+
+    def __init__(self, planner: Planner, history: AcceptanceHistory, traits: DrafterTraits) -> None:
+        self.orders = OrderPlanner(planner, history, traits, lambda request: 1)
+        self.drafting_s = 0.0  # in the latest step
+        self._in_flight: Sequence[DraftOrder] = ()  # of the latest plan, until its result is back
+        self._drafts: Sequence[Draft] = ()
+
+    def order(self, sampling: list[Request], load: Load, host: HostDrafts) -> list[DraftOrder]:
+        host_chances = {}
+        for request, (_, chances) in host.items():
+            num_assumed = request.num_awaited + request.num_unverified
+            if rest := chances[num_assumed:]:
+                host_chances[request] = [prod(chances[: num_assumed + 1]), *rest[1:]]
+        return [each.order for each in self.orders.plan(sampling, load, host_chances).values()]
+
+    def note_sent(self, step: Step) -> None:
+        self._in_flight, self._drafts = step.plan.orders, ()
+
+    def note_result(self, outcome: Outcome, is_last: bool) -> None:
+        self.drafting_s = outcome.result.draft_s
+        if is_last:
+            self._in_flight, self._drafts = (), outcome.result.drafts
+
+    def offer(self, selector: DraftSelector) -> None:
+        for order in self._in_flight:
+            selector.offer_unseen(order.seq_id, order.num_tokens)
+        for draft in self._drafts:
+            # Choosing between drafts by what they hold would bias the `rejection` rule.
+            selector.offer(draft, is_held=True, is_preferred=self.orders.traits.rejection)
+
+
+class ModelSource:
+    """Its orders are planned while the target runs, and sent as soon as the verdict is there."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        history: AcceptanceHistory,
+        traits: DrafterTraits,
+        client: DraftModelClient,
+        clock: Callable[[], float],
+    ) -> None:
+        self.client = client
+        self.orders = OrderPlanner(planner, history, traits, client.lag)
+        self.planned: dict[Request, PlannedOrder] = {}  # to follow the latest plan
+        self._planner = planner
+        self._history = history
+        self._clock = clock
+        self._sampling: list[Request] = []  # of the latest plan, until the orders are sent
+        self._host_drafts: HostDrafts = {}
+        self._sent: dict[Request, DraftOrder] = {}
+        self._ready: list[Draft] = []
+        self._planned_s = self._grace_s = self._spent_s = 0.0
+        self._timing: tuple[list[Draft], float] | None = None  # for the cost curve
+
+    def prepare(self, step: Step, running: list[Request], load: Load, host: HostDrafts) -> None:
+        """`load` is that of the step after this one."""
+        traits, planner = self.orders.traits, self._planner
+        self.client.release(step.plan.released)
+        if self._timing:
+            observe_drafting(planner, step.load, *self._timing)
+        self._timing, self._sampling, self._host_drafts = None, step.sampling, host
+        exposed = 1 - self.client.hit_rate if traits.drafts_ahead else 1.0
+        if any(map(draft_limit, step.prefilling)):
+            self._read_prompts(step.prefilling, running, load, exposed)
+        self.planned = planned = self.orders.plan(step.sampling, load, {}, exposed)
+        if not planned:
+            return
+        self._planned_s = planner.drafting_seconds([p.order.num_tokens for p in planned.values()], load)
+        self._planned_s += float(planner.reading_seconds([sum(p.lag for p in planned.values())])[0])
+        is_fixed = any(request.job.speculation.num_tokens for request in planned)
+        self._grace_s = _FIXED_TIMEOUT_S if is_fixed else float(planner.verify_seconds(load))
+        if traits.drafts_ahead and not step.prefilling:
+            self._draft_ahead(step)
+
+    def send_orders(self, may_wait: bool) -> None:
+        """Once for each plan, after its verdicts. A busy drafter has to be waited for first."""
+        if not self._sampling or (self.client.is_busy and not may_wait):
+            return
+        start, orders = self._clock(), {}
+        requests = [request for request in self._sampling if request.seq_id >= 0]
+        self._sampling = []
+        self._ready = self.client.collect_earlier(requests, self._grace_s)
+        served = {draft.seq_id for draft in self._ready}
+        for request, (order, _, _, to_beat, depth) in self.planned.items():
+            room, host = request.max_draft_len, self._host_drafts.get(request)
+            if request.seq_id != order.seq_id or order.seq_id in served or room <= 0:
+                continue
+            if not host or expected_accepted(host.chances_after(request)[:depth]) < to_beat:
+                orders[request] = order if order.num_tokens <= room else order._replace(num_tokens=room)
+        self._sent = orders
+        if orders:
+            self.client.order(orders, _TIMEOUT_FACTOR * self._planned_s + self._grace_s)
+        self._spent_s = self._clock() - start
+
+    def wait(self, since: float) -> tuple[list[Draft], float]:
+        """The drafts, and the seconds that they took. The engine has been back since `since`."""
+        sent, drafts, spent_s = self._sent, self._ready, self._spent_s
+        self._sent, self._ready, self._spent_s = {}, [], 0.0
+        if sent:
+            new = self.client.collect(list(sent))
+            spent_s += self._clock() - since
+            most_lag = max(self.planned[request].lag for request in sent)
+            if len(new) == len(sent) and not drafts and most_lag <= MAX_AUTO_LEN + 1:
+                self._timing = new, spent_s
+            drafts = drafts + new
+        return drafts, spent_s
+
+    def _read_prompts(
+        self, prefilling: list[Request], running: list[Request], load: Load, exposed: float
+    ) -> None:
+        """The drafter reads a prompt while the target does, if it will be used for the answer."""
+        context = sum(len(request.token_ids) for request in running)
+        as_decoding = Load(len(running), context, context, context / len(running))
+        wanted = self.orders.would_use(running, as_decoding, exposed)
+        self.client.send({r: DraftOrder(r.seq_id, 0) for r in prefilling if r in wanted})
+
+    def _draft_ahead(self, step: Step) -> None:
+        """While the target verifies these drafts, have the next ones made for likely outcomes."""
+        chunks, orders = {chunk.seq_id: chunk for chunk in step.plan.chunks}, {}
+        for request, planned in self.planned.items():
+            *_, length, draft = chunks[request.seq_id]
+            if request.num_awaited > 1:  # its tokens are not known up to the draft
+                continue
+            assumed = draft.first(length).as_chain().token_ids if draft else []
+            chances = list(self._history.calibration(request).table)
+            orders[request] = DraftOrder(request.seq_id, planned.length, (), chances, assumed)
+        num_verified = sum(chunk.max_draft_len for chunk in chunks.values())
+        lengths = [order.num_tokens for order in orders.values()]
+        if orders and (num_branches := self._planner.branches(lengths, num_verified, step.load)):
+            self.client.send(orders, num_branches)
+
+
+def observe_drafting(planner: Planner, load: Load, drafts: Sequence[Draft], seconds: float) -> None:
+    assert planner.costs.draft
+    passes = count_rows([len(draft.token_ids) for draft in drafts])
+    planner.costs.draft.observe(passes, load.decoding_context * passes[0], seconds)
