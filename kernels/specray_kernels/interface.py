@@ -91,13 +91,17 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width] -> [T, width]: SiLU of the first half times the second."""
 
-    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> None:
         """Rotate the queries of `qkv` in place, and cache its rotated keys and its values.
 
         `qkv` is [T, (num_heads + 2 * num_kv_heads) * head_dim].
         """
 
-    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> Tensor:
         """Attention of the queries in `qkv` over the cache: [T, num_heads * head_dim].
 
         A token sees its context and its ancestors. The window counts positions, not entries.

@@ -21,17 +21,22 @@ def derive_keys(keys: NDArray[np.int64], counters: NDArray[np.int64]) -> NDArray
     return (bits ^ bits >> 31).view(np.int64)
 
 
-def uniform(keys: Tensor, ids: Tensor) -> Tensor:
-    """Float32 strictly inside (0, 1), with steps as fine as 2**-62 near 0."""
-    bits = keys + (ids.long() + 1) * _signed(INCREMENT)
+def derive_key_tensors(keys: Tensor, counters: Tensor) -> Tensor:
+    """`derive_keys` for tensors: the same bits, as int64."""
+    bits = keys + (counters.long() + 1) * _signed(INCREMENT)
     bits = (bits ^ _shift(bits, 30)) * _signed(MULTIPLIERS[0])
     bits = (bits ^ _shift(bits, 27)) * _signed(MULTIPLIERS[1])
-    bits = bits ^ _shift(bits, 31)
+    return bits ^ _shift(bits, 31)
+
+
+def uniform(keys: Tensor, ids: Tensor) -> Tensor:
+    """Float32 strictly inside (0, 1), with steps as fine as 2**-62 near 0."""
+    bits = derive_key_tensors(keys, ids)
     return ((_shift(bits, 1) | 1).float() * 2.0**-63).clamp(max=1 - 2.0**-24)
 
 
 def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
-    """Small uniforms give the large values, so the tail that wins has the finest steps."""
+    """Gumbel noise. Its large values decide the argmax, so they come from the precise uniforms."""
     return -torch.log(-torch.log1p(-uniform(keys, ids)))
 
 
@@ -40,5 +45,5 @@ def _signed(bits: int) -> int:
 
 
 def _shift(bits: Tensor, count: int) -> Tensor:
-    """A logical shift: PyTorch's int64 copies the sign bit."""
+    """A logical right shift. PyTorch's `>>` on int64 copies the sign bit."""
     return (bits >> count) & (_MASK >> count)

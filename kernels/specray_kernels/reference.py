@@ -1,4 +1,4 @@
-"""Every op in plain PyTorch: the oracle for the other back ends, and the last resort."""
+"""Every op in plain PyTorch: the oracle for the other back ends, and their fallback."""
 
 from dataclasses import replace
 
@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specray_kernels import noise
+from specray_kernels import noise, reference_table
 from specray_kernels.interface import AttentionParams, Matrix, Ops, Ragged
 from specray_kernels.quantized import Weight, widen
+from specray_kernels.table import MAX_DRAFT_NODES, Acceptance, Batch, Table
 
 
 class ReferenceOps(Ops):
@@ -55,7 +56,9 @@ class ReferenceOps(Ops):
         gate, up = gate_up.float().chunk(2, dim=1)
         return (F.silu(gate) * up).to(gate_up.dtype)
 
-    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> None:
         by_head = qkv.unflatten(1, (-1, heads.head_dim))
         sizes = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
         queries, keys, values = by_head.float().split(sizes, dim=1)
@@ -70,7 +73,9 @@ class ReferenceOps(Ops):
         for half, new in zip(cache, (_rotate(keys, cos_sin), values), strict=True):
             half[slots // block_size, :, slots % block_size] = new[real].to(cache.dtype)
 
-    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> Tensor:
         queries = qkv.unflatten(1, (-1, heads.head_dim))[:, : heads.num_heads]
         out = torch.zeros_like(queries)
         starts, block_size = ragged.query_starts.tolist(), cache.shape[3]
@@ -78,19 +83,28 @@ class ReferenceOps(Ops):
             tokens = slice(starts[request], starts[request + 1])
             if tokens.start == tokens.stop:
                 continue
-            context = torch.arange(length, device=self.device)
+            seen = _visible_entries(ragged, tokens, length, heads)
+            # Other entries may lie in freed blocks, and a mask would not hide their NaN.
+            context = seen.any(dim=0).nonzero()[:, 0]
             blocks = ragged.block_ids[ragged.block_starts[request] + context // block_size]
             keys, values = (half[blocks, :, context % block_size] for half in cache)
-            distance = context[tokens.start - tokens.stop :, None] - context
-            seen = (distance >= 0) & (distance < (heads.window or length))
             out[tokens] = F.scaled_dot_product_attention(
                 queries[tokens].transpose(0, 1).float(),
                 keys.transpose(0, 1).float(),
                 values.transpose(0, 1).float(),
-                attn_mask=seen & (context >= heads.first_position),
+                attn_mask=seen[:, context],
                 enable_gqa=True,
             ).transpose(0, 1)
         return out.flatten(1).contiguous()
+
+    def gather(self, table: Table, batch: Batch) -> None:
+        reference_table.gather(table, batch)
+
+    def accept(self, table: Table, batch: Batch, sampled: Tensor) -> Acceptance:
+        return reference_table.accept(table, batch, sampled)
+
+    def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
+        reference_table.penalize(logits, first_id, table, batch)
 
     def truncate(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
@@ -112,6 +126,16 @@ class ReferenceOps(Ops):
         gumbel = noise.gumbel(keys[:, None], ids) * (temperature[:, None] > 0)
         scores, columns = (logits / _divisor(temperature) + gumbel).max(dim=1)
         return scores, (columns + first_id).int()
+
+    def rank(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        picks = []
+        for _ in range(count):
+            picks.append(self.sample(logits, temperature, keys, 0))
+            logits.scatter_(1, picks[-1][1][:, None].long(), -torch.inf)
+        scores, ids = (torch.stack(column, dim=1) for column in zip(*picks, strict=True))
+        return scores * _divisor(temperature), ids
 
     def reject(
         self,
@@ -136,6 +160,19 @@ class ReferenceOps(Ops):
 
     def _keep(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
+
+
+def _visible_entries(ragged: Ragged, tokens: slice, length: int, heads: AttentionParams) -> Tensor:
+    """[tokens, length] bool: which entries of their request's context the tokens attend to."""
+    positions = ragged.positions[tokens, None]
+    ancestors = reference_table.ancestor_mask(ragged.ancestors[tokens])
+    draft_starts = positions + 1 - ancestors.sum(dim=1, keepdim=True)
+    nodes = torch.arange(length, device=positions.device) - draft_starts
+    is_ancestor = ancestors.gather(1, nodes.clamp(0, MAX_DRAFT_NODES - 1))
+    on_path = (nodes < 0) | (is_ancestor & (nodes < MAX_DRAFT_NODES))
+    path_positions = on_path.cumsum(dim=1) - 1
+    in_window = path_positions > positions - (heads.window or length)
+    return on_path & in_window & (path_positions >= heads.first_position)
 
 
 def _divisor(temperature: Tensor) -> Tensor:

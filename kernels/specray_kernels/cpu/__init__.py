@@ -9,6 +9,7 @@ from specray_kernels.cpu.panels import PANEL, pack_codes, pack_floats
 from specray_kernels.interface import AttentionParams, Matrix, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
+from specray_kernels.table import Acceptance, Batch, Table
 
 LEVELS = ("portable", "avx2", "avx512")
 
@@ -74,10 +75,12 @@ class CpuOps(ReferenceOps):
         native.silu_mul(self._level, out.data_ptr(), gate_up.data_ptr(), num_rows, both // 2)
         return out
 
-    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> None:
         native.rope_store(
             self._level,
-            _describe(qkv, heads, cache),
+            _layer_struct(qkv, heads, cache),
             heads.cos_sin.data_ptr(),
             0 if heads.qk_norm is None else heads.qk_norm.data_ptr(),
             heads.eps,
@@ -86,21 +89,47 @@ class CpuOps(ReferenceOps):
             qkv.shape[0],
         )
 
-    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
         native.attention(
             self._level,
-            _describe(qkv, heads, cache),
+            _layer_struct(qkv, heads, cache),
             out.data_ptr(),
+            ragged.positions.data_ptr(),
             ragged.query_starts.data_ptr(),
             ragged.context_lens.data_ptr(),
             ragged.block_starts.data_ptr(),
             ragged.block_ids.data_ptr(),
+            ragged.ancestors.data_ptr(),
             ragged.context_lens.numel(),
             heads.window,
             heads.first_position,
         )
         return out
+
+    def gather(self, table: Table, batch: Batch) -> None:
+        native.gather(_table_struct(table), _batch_struct(batch))
+
+    def accept(self, table: Table, batch: Batch, sampled: Tensor) -> Acceptance:
+        committed = torch.empty_like(sampled)
+        num_kept = torch.empty_like(batch.rows)
+        sources = torch.empty_like(batch.token_ids)
+        native.accept(
+            _table_struct(table),
+            _batch_struct(batch),
+            committed.data_ptr(),
+            num_kept.data_ptr(),
+            sources.data_ptr(),
+            sampled.data_ptr(),
+            sampled.numel(),
+        )
+        return Acceptance(committed, num_kept, sources)
+
+    def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
+        structs = _table_struct(table), _batch_struct(batch)
+        native.penalize(self._level, *structs, logits.data_ptr(), logits.shape[1], first_id)
 
     def truncate(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
@@ -117,9 +146,63 @@ class CpuOps(ReferenceOps):
         native.sample(self._level, *pointers, *logits.shape, first_id)
         return scores, ids
 
+    def rank(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        num_rows, width = logits.shape
+        scores = logits.new_empty((num_rows, count))
+        ids = torch.empty_like(scores, dtype=torch.int32)
+        pointers = map(Tensor.data_ptr, (scores, ids, logits, temperature, keys))
+        native.rank(self._level, *pointers, num_rows, width, count)
+        return scores, ids
 
-def _describe(qkv: Tensor, heads: AttentionParams, cache: Tensor) -> tuple[int, ...]:
+
+def _layer_struct(qkv: Tensor, heads: AttentionParams, cache: Tensor) -> tuple[int, ...]:
     """`struct layer` of kernels.h."""
     _, num_blocks, num_kv_heads, block_size, head_dim = cache.shape
     sizes = heads.num_heads, num_kv_heads, head_dim, num_blocks, block_size
     return qkv.data_ptr(), cache.data_ptr(), *sizes
+
+
+def _table_struct(table: Table) -> tuple[int, ...]:
+    """`struct table` of table.h."""
+    return (
+        table.token_ids.data_ptr(),
+        table.num_tokens.data_ptr(),
+        table.num_computed.data_ptr(),
+        table.draft_ids.data_ptr(),
+        table.parents.data_ptr(),
+        table.block_ids.data_ptr(),
+        table.temperature.data_ptr(),
+        table.seeds.data_ptr(),
+        table.penalties.data_ptr(),
+        table.counts.data_ptr(),
+        *table.block_ids.shape,
+        table.block_size,
+        table.token_ids.shape[1],
+        table.counts.shape[1],
+    )
+
+
+def _batch_struct(batch: Batch) -> tuple[int, ...]:
+    """`struct batch` of table.h."""
+    return (
+        batch.rows.data_ptr(),
+        batch.offsets.data_ptr(),
+        batch.query_starts.data_ptr(),
+        batch.logit_starts.data_ptr(),
+        batch.token_ids.data_ptr(),
+        batch.positions.data_ptr(),
+        batch.ancestors.data_ptr(),
+        batch.slots.data_ptr(),
+        batch.parent_slots.data_ptr(),
+        batch.context_lens.data_ptr(),
+        batch.block_starts.data_ptr(),
+        batch.logit_tokens.data_ptr(),
+        batch.logit_owners.data_ptr(),
+        batch.temperature.data_ptr(),
+        batch.keys.data_ptr(),
+        batch.rows.numel(),
+        batch.token_ids.numel(),
+        batch.keys.numel(),
+    )

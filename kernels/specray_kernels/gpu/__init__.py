@@ -52,10 +52,14 @@ class TritonOps(ReferenceOps):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_mul(gate_up)
 
-    def rope_store(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> None:
+    def rope_store(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> None:
         rowwise.rope_store(qkv, heads, cache, ragged)
 
-    def attention(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged) -> Tensor:
+    def attention(
+        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+    ) -> Tensor:
         return attention.attend(qkv, heads, cache, ragged, self._num_multiprocessors)
 
     def truncate(

@@ -1,5 +1,6 @@
-/* Paged attention. A tile of queries shares each block while it is in the L1 cache, but every
- * query adds up its own positions in order, so its result does not depend on the tile. */
+/* Paged attention. A tile of queries shares each block while it is in the L1 cache. Every query
+ * adds up its own positions in order, so its result depends neither on the tile nor on the entries
+ * in which a tree keeps those positions. */
 #pragma once
 
 #include "rowwise.h"
@@ -7,35 +8,44 @@
 #define TILE_QUERIES 24
 #define STRIP 8 /* vectors of an output that are summed in registers */
 
-INLINE vec sum_each(const vec v[LANES]); /* a primitive: lane i is the sum of v[i], all added alike */
+/* Each instruction set defines it. Lane i is the sum of v[i], added in the same order for all i. */
+INLINE vec sum_each(const vec v[LANES]);
 
 struct query {
     const float *vector;
     float *out;
     float *scores;    /* by position */
     isize first, end; /* the positions it sees */
-    float total;      /* the softmax's denominator */
+    /* Positions before `fork` lie in the entries of the same index. Of the others, those that it
+     * sees lie in the entries `fork + i`, for each bit i of `branch`. A chain has no branch. */
+    isize fork;
+    uint64_t branch;
+    float total; /* the softmax's denominator */
 };
+
+INLINE vec dot_each(const float *query, const float *const keys[LANES], isize dim) {
+    vec dots[LANES] = {0};
+    for (isize i = 0; i < dim; i += LANES) {
+        vec part = load_upto(query + i, dim - i);
+        UNROLL for (int lane = 0; lane < LANES; lane++)
+            dots[lane] = multiply_add(part, load_upto(keys[lane] + i, dim - i), dots[lane]);
+    }
+    return sum_each(dots);
+}
 
 /* May write up to LANES - 1 floats past `count`. */
 INLINE void score_keys(float *scores, const float *query, const float *keys, isize count,
                        isize dim) {
     for (isize key = 0; key < count; key += LANES) {
-        vec dots[LANES] = {0};
         const float *rows[LANES];
         UNROLL for (int lane = 0; lane < LANES; lane++)
             rows[lane] = keys + min(key + lane, count - 1) * dim;
-        for (isize i = 0; i < dim; i += LANES) {
-            vec part = load_upto(query + i, dim - i);
-            UNROLL for (int lane = 0; lane < LANES; lane++)
-                dots[lane] = multiply_add(part, load_upto(rows[lane] + i, dim - i), dots[lane]);
-        }
-        store(scores + key, sum_each(dots));
+        store(scores + key, dot_each(query, rows, dim));
     }
 }
 
-/* Turns scores into weights that are not yet divided by their sum, and returns the sum. */
-INLINE float weigh(float *scores, isize count, float scale) {
+/* Replaces scores by the numerators of their softmax, and returns the denominator. */
+INLINE float softmax_numerators(float *scores, isize count, float scale) {
     float top = largest(scores, count);
     store(scores + count, splat(-__builtin_inff()));
     vec totals = splat(0);
@@ -68,19 +78,25 @@ INLINE void add_values(float *out, const float *weights, const float *values, is
     }
 }
 
-/* One pass over a request's keys, to score them, or over its values, to add them up. */
-INLINE void sweep(const struct layer *layer, enum half half, const int32_t *blocks, isize kv_head,
-                  struct query *tile, isize num_queries, isize dim) {
-    const isize size = layer->block_size, last = (tile[num_queries - 1].end - 1) / size;
-    const isize share = ceil_div(size * dim, 16 * num_queries) * 16;
-    for (isize block = tile[0].first / size; block <= last; block++) {
+/* One pass over a request's keys, to score them, or over its values, to add them up. It covers
+ * each query's positions before its fork. */
+INLINE void scan_blocks(const struct layer *layer, enum half half, const int32_t *blocks,
+                        isize kv_head, struct query *tile, isize num_queries, isize dim) {
+    isize start = tile[0].first, end = tile[0].fork;
+    for (isize i = 1; i < num_queries; i++)
+        start = min(start, tile[i].first), end = max(end, tile[i].fork);
+    const isize size = layer->block_size, last = (end - 1) / size;
+    const isize prefetch_len = ceil_div(size * dim, 16 * num_queries) * 16;
+    for (isize block = start / size; block <= last; block++) {
         const float *rows = cached(layer, half, blocks[block], kv_head);
-        /* Blocks lie anywhere, so the processor cannot guess the next one. */
+        /* Blocks are scattered, so the processor cannot predict the next one. Each query
+         * prefetches a part of it. */
         const float *next = cached(layer, half, blocks[min(block + 1, last)], kv_head);
-        for (struct query *query = tile; query < tile + num_queries; query++, next += share) {
-            for (isize i = 0; i < share; i += 16) __builtin_prefetch(next + i);
+        for (struct query *query = tile; query < tile + num_queries; query++) {
+            for (isize i = 0; i < prefetch_len; i += 16) __builtin_prefetch(next + i);
+            next += prefetch_len;
             isize first = max(query->first, block * size);
-            isize count = min(query->end, (block + 1) * size) - first;
+            isize count = min(query->fork, (block + 1) * size) - first;
             const float *seen = rows + (first - block * size) * dim;
             if (half == KEYS) score_keys(query->scores + first, query->vector, seen, count, dim);
             else add_values(query->out, query->scores + first, seen, count, dim);
@@ -88,17 +104,55 @@ INLINE void sweep(const struct layer *layer, enum half half, const int32_t *bloc
     }
 }
 
+/* Continues `scan_blocks` over a query's branch. It is not inlined, so that the loops of chains
+ * and prompts keep their registers. */
+__attribute__((noinline)) static void scan_branch(const struct layer *layer, enum half half,
+                                                  const int32_t *blocks, isize kv_head,
+                                                  const struct query *query) {
+    const isize size = layer->block_size, dim = layer->head_dim;
+    float *scores = query->scores + max(query->first, query->fork);
+    for (uint64_t branch = query->branch; branch; scores += LANES) {
+        const float *rows[LANES];
+        isize count = 0;
+        for (; branch && count < LANES; branch &= branch - 1) {
+            const isize entry = query->fork + __builtin_ctzll(branch);
+            rows[count++] = cached(layer, half, blocks[entry / size], kv_head) + entry % size * dim;
+        }
+        if (half == KEYS) {
+            for (isize lane = count; lane < LANES; lane++) rows[lane] = rows[0];
+            store(scores, dot_each(query->vector, rows, dim));
+        } else {
+            for (isize i = 0; i < count; i++) add_values(query->out, scores + i, rows[i], 1, dim);
+        }
+    }
+}
+
 INLINE void attend(const struct layer *layer, const int32_t *blocks, isize kv_head,
                    struct query *tile, isize num_queries, isize dim) {
-    sweep(layer, KEYS, blocks, kv_head, tile, num_queries, dim);
+    const float scale = 1 / __builtin_sqrtf(dim);
+    scan_blocks(layer, KEYS, blocks, kv_head, tile, num_queries, dim);
     for (struct query *query = tile; query < tile + num_queries; query++) {
-        float scale = 1 / __builtin_sqrtf(dim);
-        query->total = weigh(query->scores + query->first, query->end - query->first, scale);
+        if (query->branch) scan_branch(layer, KEYS, blocks, kv_head, query);
+        const isize count = query->end - query->first;
+        query->total = count ? softmax_numerators(query->scores + query->first, count, scale) : 1;
         __builtin_memset(query->out, 0, dim * sizeof(float));
     }
-    sweep(layer, VALUES, blocks, kv_head, tile, num_queries, dim);
-    for (struct query *query = tile; query < tile + num_queries; query++)
+    scan_blocks(layer, VALUES, blocks, kv_head, tile, num_queries, dim);
+    for (struct query *query = tile; query < tile + num_queries; query++) {
+        if (query->branch) scan_branch(layer, VALUES, blocks, kv_head, query);
         for (isize i = 0; i < dim; i++) query->out[i] /= query->total;
+    }
+}
+
+/* A query of `token` with only its positions filled in. */
+INLINE struct query find_positions(const struct attention *job, isize token) {
+    const isize end = job->positions[token] + 1;
+    const isize first = min(end, max(job->first_position, job->window ? end - job->window : 0));
+    const uint64_t ancestors = job->ancestors[token];
+    uint64_t branch = ancestors >> __builtin_ctzll(~ancestors); /* without the leading chain */
+    const isize fork = end - __builtin_popcountll(branch);
+    for (isize position = fork; position < first; position++) branch &= branch - 1;
+    return (struct query){.first = first, .end = end, .fork = fork, .branch = branch};
 }
 
 INLINE isize count_queries(const struct attention *job, isize request) {
@@ -127,14 +181,10 @@ static void attention_task(const void *shared, isize task) {
     for (isize i = 0; i < num_queries; i++) {
         isize token = job->query_starts[request] + (first_query + i) / group;
         isize head = kv_head * group + (first_query + i) % group;
-        isize end = job->context_lens[request] - (job->query_starts[request + 1] - 1 - token);
-        tile[i] = (struct query){
-            .vector = qkv_of(layer, token, head),
-            .out = job->out + (token * layer->num_heads + head) * dim,
-            .scores = scores + i * stride,
-            .first = max(job->first_position, job->window ? end - job->window : 0),
-            .end = end,
-        };
+        tile[i] = find_positions(job, token);
+        tile[i].vector = qkv_of(layer, token, head);
+        tile[i].out = job->out + (token * layer->num_heads + head) * dim;
+        tile[i].scores = scores + i * stride;
     }
     const int32_t *blocks = job->block_ids + job->block_starts[request];
     switch (dim) { /* the usual sizes get loops of a known length */

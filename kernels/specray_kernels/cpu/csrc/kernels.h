@@ -51,7 +51,8 @@ struct rope_store {
 struct attention {
     struct layer layer;
     float *out;
-    const int32_t *query_starts, *context_lens, *block_starts, *block_ids;
+    const int32_t *positions, *query_starts, *context_lens, *block_starts, *block_ids;
+    const int64_t *ancestors;
     isize num_requests, window, first_position;
 };
 
@@ -71,6 +72,16 @@ struct sample {
     isize num_rows, width, first_id;
 };
 
+struct rank {
+    float *scores; /* [num_rows, count] */
+    int32_t *ids;
+    const float *logits, *temperature;
+    const uint64_t *keys;
+    isize num_rows, width, count;
+};
+
+struct penalize; /* in table.h */
+
 /* One instruction set's build of every kernel. */
 struct kernels {
     void (*linear)(const struct linear *);
@@ -80,6 +91,8 @@ struct kernels {
     void (*attention)(const struct attention *);
     void (*truncate)(const struct truncate *);
     void (*sample)(const struct sample *);
+    void (*rank)(const struct rank *);
+    void (*penalize)(const struct penalize *);
 };
 
 extern const struct kernels portable_kernels;

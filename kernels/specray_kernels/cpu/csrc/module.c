@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include "pool.h"
+#include "table.h"
 
 enum level { PORTABLE, AVX2, AVX512 }; /* as LEVELS in __init__.py */
 
@@ -47,12 +48,57 @@ BIND(add_rms_norm, "nnnnfnn", &job.out, &job.x, &job.residual, &job.weight, &job
 BIND(silu_mul, "nnnn", &job.out, &job.gate_up, &job.num_rows, &job.width)
 BIND(rope_store, LAYER_FORMAT "nnfnnn", LAYER, &job.cos_sin, &job.qk_norm, &job.eps,
      &job.positions, &job.slots, &job.num_rows)
-BIND(attention, LAYER_FORMAT "nnnnnnnn", LAYER, &job.out, &job.query_starts, &job.context_lens,
-     &job.block_starts, &job.block_ids, &job.num_requests, &job.window, &job.first_position)
+BIND(attention, LAYER_FORMAT "nnnnnnnnnn", LAYER, &job.out, &job.positions, &job.query_starts,
+     &job.context_lens, &job.block_starts, &job.block_ids, &job.ancestors, &job.num_requests,
+     &job.window, &job.first_position)
 BIND(truncate, "nnnnnnn", &job.logits, &job.temperature, &job.top_k, &job.top_p, &job.min_p,
      &job.num_rows, &job.width)
 BIND(sample, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,
      &job.num_rows, &job.width, &job.first_id)
+BIND(rank, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,
+     &job.num_rows, &job.width, &job.count)
+
+/* Converters for "O&". Every field of these two structs has a pointer's size, so a tuple of
+ * integers in the fields' order fills one. */
+static int read_words(PyObject *tuple, void *to, size_t num_bytes) {
+    for (size_t i = 0; i < num_bytes / sizeof(isize); i++) {
+        PyObject *item = PyTuple_GetItem(tuple, i);
+        const isize word = item ? PyLong_AsSsize_t(item) : -1;
+        if (word == -1 && PyErr_Occurred()) return 0;
+        __builtin_memcpy((char *)to + i * sizeof word, &word, sizeof word);
+    }
+    return 1;
+}
+
+static int read_table(PyObject *tuple, void *to) {
+    return read_words(tuple, to, sizeof(struct table));
+}
+
+static int read_batch(PyObject *tuple, void *to) {
+    return read_words(tuple, to, sizeof(struct batch));
+}
+
+#define TABLE_FORMAT "O&O&"
+#define TABLE read_table, &job.table, read_batch, &job.batch
+
+BIND(penalize, TABLE_FORMAT "nnn", TABLE, &job.logits, &job.width, &job.first_id)
+
+/* These two keep the GIL: they take microseconds, and getting it back may take milliseconds. */
+static PyObject *py_gather(PyObject *module, PyObject *args) {
+    struct gather job;
+    if (!PyArg_ParseTuple(args, TABLE_FORMAT, TABLE)) return NULL;
+    gather_batch(&job);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_accept(PyObject *module, PyObject *args) {
+    struct accept job;
+    if (!PyArg_ParseTuple(args, TABLE_FORMAT "nnnnn", TABLE, &job.committed, &job.num_kept,
+                          &job.sources, &job.sampled, &job.num_sampled))
+        return NULL;
+    accept_batch(&job);
+    Py_RETURN_NONE;
+}
 
 static PyObject *py_best_level(PyObject *module, PyObject *args) {
     return PyLong_FromLong(best_level());
@@ -70,7 +116,8 @@ static PyObject *py_set_num_threads(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     METHOD(best_level), METHOD(set_num_threads), METHOD(linear),    METHOD(add_rms_norm),
     METHOD(silu_mul),   METHOD(rope_store),      METHOD(attention), METHOD(truncate),
-    METHOD(sample),     {NULL},
+    METHOD(sample),     METHOD(rank),            METHOD(penalize),  METHOD(gather),
+    METHOD(accept),     {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};

@@ -1,6 +1,7 @@
 /* Truncation without a sort, and the Gumbel argmax. noise.py defines the noise. */
 #pragma once
 
+#include "noise.h"
 #include "rowwise.h"
 
 /* Floats as integers in the same order, and back. */
@@ -70,35 +71,50 @@ static void truncate_logits(const struct truncate *job) {
     for_each_row(truncate_row, job, job->num_rows, job->width);
 }
 
-INLINE uint64_t random_bits(uint64_t key, uint64_t id) {
-    uint64_t bits = key + (id + 1) * 0x9E3779B97F4A7C15;
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-    return bits ^ bits >> 31;
+/* The `count` highest scores of a row, in descending order, and their ids. */
+INLINE void find_best(float *scores, int32_t *ids, isize count, const float *logits, isize width,
+                      float temperature, uint64_t key, isize first_id) {
+    float to_beat = -__builtin_inff();
+    for (isize place = 0; place < count; place++) scores[place] = to_beat, ids[place] = first_id;
+    for (isize i = 0; i < width; i++) {
+        float score = logits[i];
+        if (temperature > 0) {
+            score /= temperature;
+            int64_t bits = random_bits(key, first_id + i) >> 1 | 1;
+            /* The noise is less than -log(uniform), and that is at most ln(2) for each leading zero
+             * of the bits. This bound rules out nearly every token without taking a logarithm. */
+            if (score + 0.7f * __builtin_clzll(bits) < to_beat) continue;
+            float uniform = __builtin_fminf(bits * 0x1p-63f, 1 - 0x1p-24f);
+            score -= __builtin_logf(-__builtin_log1pf(-uniform));
+        }
+        if (__builtin_expect(score > to_beat, 0)) {
+            isize place = count - 1;
+            for (; place > 0 && score > scores[place - 1]; place--)
+                scores[place] = scores[place - 1], ids[place] = ids[place - 1];
+            scores[place] = score, ids[place] = first_id + i;
+            to_beat = scores[count - 1];
+        }
+    }
 }
 
 static void sample_row(const void *shared, isize row) {
     const struct sample *job = shared;
-    const float *logits = job->logits + row * job->width, temperature = job->temperature[row];
-    float best = -__builtin_inff();
-    isize winner = 0;
-    for (isize i = 0; i < job->width; i++) {
-        float score = logits[i];
-        if (temperature > 0) {
-            score /= temperature;
-            int64_t bits = random_bits(job->keys[row], job->first_id + i) >> 1 | 1;
-            /* The noise is below -log(uniform), which the leading zeros bound. So nearly every
-             * token is out before its two logarithms are taken. */
-            if (score + 0.7f * __builtin_clzll(bits) < best) continue;
-            float uniform = __builtin_fminf(bits * 0x1p-63f, 1 - 0x1p-24f);
-            score -= __builtin_logf(-__builtin_log1pf(-uniform));
-        }
-        if (score > best) best = score, winner = i;
-    }
-    job->scores[row] = best;
-    job->ids[row] = job->first_id + winner;
+    find_best(job->scores + row, job->ids + row, 1, job->logits + row * job->width, job->width,
+              job->temperature[row], job->keys[row], job->first_id);
 }
 
 static void sample(const struct sample *job) {
     for_each_row(sample_row, job, job->num_rows, job->width);
 }
+
+static void rank_row(const void *shared, isize row) {
+    const struct rank *job = shared;
+    const float temperature = job->temperature[row];
+    float *scores = job->scores + row * job->count;
+    find_best(scores, job->ids + row * job->count, job->count, job->logits + row * job->width,
+              job->width, temperature, job->keys[row], 0);
+    if (temperature > 0)
+        for (isize place = 0; place < job->count; place++) scores[place] *= temperature;
+}
+
+static void rank(const struct rank *job) { for_each_row(rank_row, job, job->num_rows, job->width); }
