@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from specray_kernels.reference import ReferenceOps
 from tests.support.backends import TRITON_DEVICES, OnDevice, triton_ops
 
 LEVELS = ("portable", "avx2", "avx512")  # not imported, so that GPU tests need no compiler
@@ -33,8 +34,19 @@ def device(request):
     return request.param
 
 
+def _make_ops(name):
+    if name == "reference":
+        return ReferenceOps()
+    return _cpu_ops(name) if name in LEVELS else OnDevice(triton_ops(name))
+
+
 @pytest.fixture(params=[*LEVELS, *TRITON_DEVICES])
 def ops(request):
-    if request.param in LEVELS:
-        return _cpu_ops(request.param)
-    return OnDevice(triton_ops(request.param))
+    """Each back end but the reference."""
+    return _make_ops(request.param)
+
+
+@pytest.fixture(params=["reference", *LEVELS, *TRITON_DEVICES])
+def any_ops(request):
+    """Each back end, for tests whose oracle is not the reference."""
+    return _make_ops(request.param)

@@ -45,7 +45,7 @@ def test_a_token_attends_alike_alone_and_inside_a_draft(cpu_ops, shape):
     together = cpu_ops.attention(qkv, heads, cache, ragged)
     for i in range(21):
         starts, length = torch.tensor([0, 1]).int(), torch.tensor([30 + i]).int()
-        alone = replace(ragged, query_starts=starts, context_lens=length)
+        alone = replace(ragged, positions=length - 1, query_starts=starts, context_lens=length)
         assert torch.equal(cpu_ops.attention(qkv[i : i + 1], heads, cache, alone)[0], together[i])
 
 

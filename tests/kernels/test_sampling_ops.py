@@ -67,6 +67,12 @@ def test_the_noise_is_splitmix64():
     assert_close(uniforms, torch.tensor([bits / 2**64 for bits in known]))
 
 
+def test_tensors_derive_the_keys_that_arrays_do():
+    keys, counters = torch.randint(-(2**63), 2**63 - 1, (50,)), torch.randint(2**31 - 1, (50,))
+    expected = noise.derive_keys(keys.numpy(), counters.numpy())
+    assert noise.derive_key_tensors(keys, counters.int()).tolist() == expected.tolist()
+
+
 def test_the_extreme_bits_give_finite_noise():
     def key_for(bits):
         for shift, multiplier in zip((31, 27, 30), (*noise.MULTIPLIERS[::-1], 1), strict=True):
@@ -95,6 +101,34 @@ def test_the_lowest_id_wins_a_tie_and_a_broken_row_still_gives_a_valid_id(ops):
     _, ids = ops.sample(logits, torch.zeros(3), torch.zeros(3).long(), 0)
     assert ids[0] == 7
     assert ((ids >= 0) & (ids < 9000)).all()
+
+
+@pytest.mark.parametrize(("width", "count"), [(5, 1), (1003, 8), (4200, 3)])
+def test_rank_orders_tokens_by_their_noisy_logits(any_ops, width, count):
+    logits, keys = torch.randn(4, width) * 2, torch.randint(-(2**62), 2**62, (4,)) * 2
+    logits[:, -1] += 6  # so that the winners come from both ends of a row
+    temperature = torch.tensor([0.0, 0.5, 1.0, 3.0])
+    noisy = logits + temperature[:, None] * noise.gumbel(keys[:, None], torch.arange(width))
+    scores, ids = any_ops.rank(logits.clone(), temperature, keys, count)
+    assert_close(scores, noisy.topk(count).values)
+    assert_close(ids, noisy.topk(count).indices.int())
+
+    for place in range(min(count, 2)):
+        best, winners = any_ops.sample(logits, temperature, keys, 0)
+        assert torch.equal(winners, ids[:, place])
+        assert torch.equal(best * temperature.where(temperature > 0, 1), scores[:, place])
+        logits[range(4), winners] = -math.inf
+
+
+def test_rank_breaks_ties_by_id_and_gives_valid_ids_when_tokens_run_out(any_ops):
+    logits = torch.full((3, 4200), -math.inf)
+    logits[0, [7, 8, 4100, 4101]], logits[0, 4199] = 1.0, 2.0
+    logits[1, 4150], logits[2] = 1.0, math.nan
+    scores, ids = any_ops.rank(logits, torch.tensor([0.0, 1.0, 0.0]), torch.zeros(3).long(), 4)
+    assert ids[0].tolist() == [4199, 7, 8, 4100]
+    assert ids[1, 0] == 4150
+    assert scores[1, 1:].tolist() == [-math.inf] * 3
+    assert ((ids >= 0) & (ids < 4200)).all()
 
 
 def test_reject_leaves_the_draft_token_or_the_residual(ops):

@@ -35,18 +35,29 @@ class OnDevice:
         def call(*arguments):
             moved = [move(argument, self._ops.device) for argument in arguments]
             result = getattr(self._ops, name)(*moved)
-            for argument, copy in zip(arguments, moved, strict=True):
-                if isinstance(argument, torch.Tensor):
-                    argument.copy_(copy)
+            _copy_back(arguments, tuple(moved))
             return move(result, "cpu")
 
         return call
 
 
+def _copy_back(original, moved):
+    if dataclasses.is_dataclass(original):
+        _copy_back(_fields(original), _fields(moved))
+    elif isinstance(original, tuple):
+        for pair in zip(original, moved, strict=True):
+            _copy_back(*pair)
+    elif isinstance(original, torch.Tensor):
+        original.copy_(moved)
+
+
+def _fields(record):
+    return tuple(getattr(record, field.name) for field in dataclasses.fields(record))
+
+
 def move(value, device):
     if dataclasses.is_dataclass(value):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return type(value)(*move(tuple(fields), device))
+        return type(value)(*move(_fields(value), device))
     if isinstance(value, tuple):
         return tuple(move(each, device) for each in value)
     return value.to(device) if isinstance(value, torch.Tensor) else value
