@@ -1,4 +1,4 @@
-"""The Triton kernels. Plain products stay with cuBLAS, through the reference's.
+"""The Triton kernels. Unquantized products are inherited from the reference, and so use cuBLAS.
 
 No op reads a tensor on the host, and grids follow from shapes alone, so all can be captured in a
 CUDA graph.
@@ -7,10 +7,11 @@ CUDA graph.
 import torch
 from torch import Tensor
 
-from specray_kernels.gpu import attention, linear, rowwise, sampling
+from specray_kernels.gpu import accept, attention, gather, linear, penalties, rowwise, sampling
 from specray_kernels.interface import AttentionParams, Matrix, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
+from specray_kernels.table import Acceptance, Batch, Table
 
 _H100_MULTIPROCESSORS = 132  # assumed where there is no GPU to ask
 
@@ -62,6 +63,15 @@ class TritonOps(ReferenceOps):
     ) -> Tensor:
         return attention.attend(qkv, heads, cache, ragged, self._num_multiprocessors)
 
+    def gather(self, table: Table, batch: Batch) -> None:
+        gather.gather(table, batch)
+
+    def accept(self, table: Table, batch: Batch, sampled: Tensor) -> Acceptance:
+        return accept.accept(table, batch, sampled)
+
+    def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
+        penalties.penalize(logits, first_id, table, batch)
+
     def truncate(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
     ) -> None:
@@ -71,6 +81,11 @@ class TritonOps(ReferenceOps):
         self, logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
     ) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, temperature, keys, first_id)
+
+    def rank(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.rank(logits, temperature, keys, count)
 
     def reject(
         self,

@@ -44,6 +44,8 @@ def attend(
         qkv,
         cache[0],
         cache[1],
+        ragged.positions,
+        ragged.ancestors,
         ragged.query_starts,
         ragged.context_lens,
         ragged.block_starts,
@@ -69,7 +71,14 @@ def attend(
 
 @triton.jit(
     do_not_specialize=["num_requests"],
-    do_not_specialize_on_alignment=["query_starts", "context_lens", "block_starts", "block_ids"],
+    do_not_specialize_on_alignment=[
+        "positions",
+        "ancestors",
+        "query_starts",
+        "context_lens",
+        "block_starts",
+        "block_ids",
+    ],
 )
 def _attend(
     out,  # [T, heads, splits, DIM]
@@ -77,6 +86,8 @@ def _attend(
     qkv,
     keys,
     values,
+    positions,
+    ancestors,
     query_starts,
     context_lens,
     block_starts,
@@ -102,21 +113,32 @@ def _attend(
     if first_query >= num_tokens * GROUP:
         return
 
-    # The positions that any query of the tile sees, and this split's part of them.
+    members = first_query + tl.arange(0, TILE_QUERIES)
+    real = members < num_tokens * GROUP
+    # Rows past the request's end repeat its last token, so they add no entries to the tile's.
+    in_request = tl.minimum(members // GROUP, num_tokens - 1)
+    tokens = (first_token + in_request).to(tl.int64)
+    heads = kv_head * GROUP + members % GROUP
+    firsts, forks, branches = _visible_entries(
+        tl.load(positions + tokens), tl.load(ancestors + tokens), WINDOW, FIRST_POSITION
+    )
+
+    # The entries that any query of the tile sees, and this split's part of them.
     num_cached = tl.load(context_lens + request) - num_tokens
     end = num_cached + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, num_tokens)
-    start = FIRST_POSITION
-    if WINDOW:
-        start = tl.maximum(num_cached + first_query // GROUP + 1 - WINDOW, FIRST_POSITION)
+    start = tl.min(firsts) if WINDOW else FIRST_POSITION
     split_len = tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), MIN_SPLIT_LEN) * MIN_SPLIT_LEN
     start += split * split_len
     end = tl.minimum(end, start + split_len)
+    places = (tokens * GROUP * NUM_KV_HEADS + heads) * tl.num_programs(2) + split
+    if log_totals is not None:  # noqa: SIM102 (this test is made at compile time)
+        if start >= end:
+            tl.store(log_totals + places, -float("inf"), real)
+            return
+    # Testing bits is slow, so it has a loop of its own, from the key tile with the first fork on.
+    first_fork = tl.maximum(tl.min(tl.where(branches != 0, forks, end + TILE_KEYS)), start)
+    middle = tl.minimum(first_fork - (first_fork - start) % TILE_KEYS, end)
 
-    members = first_query + tl.arange(0, TILE_QUERIES)
-    real = members < num_tokens * GROUP
-    tokens = (first_token + members // GROUP).to(tl.int64)
-    heads = kv_head * GROUP + members % GROUP
-    positions = num_cached + members // GROUP
     dims = tl.arange(0, PADDED_DIM)[None, :]
     rows = (tokens * (GROUP + 2) * NUM_KV_HEADS + heads)[:, None]
     queries = tl.load(qkv + rows * DIM + dims, real[:, None] & (dims < DIM), 0)
@@ -125,33 +147,61 @@ def _attend(
     top = tl.full([TILE_QUERIES], -1e30, tl.float32)  # finite, as a query may see nothing here
     total = tl.zeros([TILE_QUERIES], tl.float32)
     sums = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
-    for first_key in range(start, end, TILE_KEYS):
-        at = first_key + tl.arange(0, TILE_KEYS)
-        blocks = tl.load(table + at // BLOCK_SIZE, at < end, 0).to(tl.int64)
-        cells = ((blocks * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE)[:, None] * DIM
-        stored = (at < end)[:, None] & (dims < DIM)
-        key_tile = tl.load(keys + cells + dims, stored, 0)
-        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * SCALE
-        distance = positions[:, None] - at[None, :]
-        seen = (distance >= 0) & (at < end)[None, :]
-        if WINDOW:
-            seen &= distance < WINDOW
-        scores = tl.where(seen, scores, -float("inf"))
+    for BRANCHED in tl.static_range(2):
+        low, high = middle if BRANCHED else start, end if BRANCHED else middle
+        for first_key in tl.range(low, high, TILE_KEYS, num_stages=1 if BRANCHED else None):
+            at = first_key + tl.arange(0, TILE_KEYS)
+            blocks = tl.load(table + at // BLOCK_SIZE, at < end, 0).to(tl.int64)
+            cells = (blocks * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE
+            cells, stored = cells[:, None] * DIM, (at < end)[:, None] & (dims < DIM)
+            key_tile = tl.load(keys + cells + dims, stored, 0)
+            scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * SCALE
+            seen = at[None, :] < forks[:, None]
+            if WINDOW:
+                seen &= at[None, :] >= firsts[:, None]
+            if BRANCHED:
+                nodes = at[None, :] - forks[:, None]
+                nodes = tl.where((nodes >= 0) & (nodes < 63), nodes, 63)  # bit 63 is never set
+                seen |= (branches[:, None] >> nodes.to(tl.int64) & 1) != 0
+            scores = tl.where(seen & (at < end)[None, :], scores, -float("inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        value_tile = tl.load(values + cells + dims, stored, 0)
-        sums *= decay[:, None]
-        sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums, input_precision="ieee")
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            value_tile = tl.load(values + cells + dims, stored, 0)
+            sums *= decay[:, None]
+            sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums, input_precision="ieee")
+            top, total = new_top, total * decay + tl.sum(weights, 1)
 
-    places = (tokens * GROUP * NUM_KV_HEADS + heads) * tl.num_programs(2) + split
     any_seen = total > 0
     total = tl.where(any_seen, total, 1.0)
-    written = (real & any_seen)[:, None] & (dims < DIM)
+    written = real[:, None] & (dims < DIM)
     tl.store(out + places[:, None] * DIM + dims, sums / total[:, None], written)
     if log_totals is not None:
         tl.store(log_totals + places, tl.where(any_seen, top + tl.log2(total), -float("inf")), real)
+
+
+@triton.jit
+def _visible_entries(positions, ancestors, WINDOW: tl.constexpr, FIRST_POSITION: tl.constexpr):
+    """A query sees the entries from `first` to before `fork`, and `fork + i` for each bit i of
+    `branch`. A committed token or a node of a chain has no branch."""
+    ends = positions + 1
+    firsts = tl.maximum(ends - WINDOW if WINDOW else ends * 0, FIRST_POSITION)
+    branches = tl.where((ancestors & (ancestors + 1)) == 0, 0, ancestors)
+    forks = ends - _count_bits(branches)
+    if WINDOW or FIRST_POSITION:
+        num_hidden = tl.where(branches != 0, firsts - forks, 0)  # ancestors before `first`
+        for i in range(tl.max(num_hidden)):
+            branches = tl.where(i < num_hidden, branches & (branches - 1), branches)
+    return firsts, forks, branches
+
+
+@triton.jit
+def _count_bits(x):
+    """Of a non-negative int64. Triton's interpreter lacks libdevice's `popc`."""
+    x -= (x >> 1) & 0x5555555555555555
+    x = (x & 0x3333333333333333) + ((x >> 2) & 0x3333333333333333)
+    x = (x + (x >> 4)) & 0x0F0F0F0F0F0F0F0F
+    return ((x * 0x0101010101010101) >> 56).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -169,7 +219,7 @@ def _merge(
     logs = tl.load(log_totals + places, splits < num_splits, -float("inf"))
     written = (logs > -float("inf"))[:, None] & (dims < DIM)[None, :]
     tile = tl.load(parts + places[:, None] * DIM + dims[None, :], written, 0)
-    weights = tl.exp2(logs - tl.max(logs))
-    tl.store(
-        out + row * DIM + dims, tl.sum(tile * weights[:, None], 0) / tl.sum(weights), dims < DIM
-    )
+    # A query that sees nothing gets zeros. For any other, the weights add up to at least 1.
+    weights = tl.exp2(logs - tl.maximum(tl.max(logs), -1e30))
+    merged = tl.sum(tile * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
+    tl.store(out + row * DIM + dims, merged, dims < DIM)

@@ -1,16 +1,17 @@
 """Truncation without a sort, the Gumbel argmax, and the `rejection` rule."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels import noise
+from specray_kernels.gpu.jit import jit_unspecialized
+from specray_kernels.gpu.noise import gumbel, uniform
 
 _BLOCK = 4096
-_INCREMENT = tl.constexpr(noise.INCREMENT)
-_FIRST_MULTIPLIER = tl.constexpr(noise.MULTIPLIERS[0])
-_SECOND_MULTIPLIER = tl.constexpr(noise.MULTIPLIERS[1])
+_MAX_RANKED = 8
 _NEVER = tl.constexpr(-float("inf"))
 _CERTAIN = tl.constexpr(1e30)  # still finite when divided by the lowest temperature
 
@@ -25,14 +26,33 @@ def truncate(
 def sample(
     logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
 ) -> tuple[Tensor, Tensor]:
-    num_rows, width = logits.shape
-    scores = logits.new_empty(num_rows, triton.cdiv(width, _BLOCK))
+    return _find_best(logits, temperature, keys, first_id, (len(logits),), rescale=False)
+
+
+def rank(logits: Tensor, temperature: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return _find_best(logits, temperature, keys, 0, (len(logits), count), rescale=True)
+
+
+def _find_best(
+    logits: Tensor,
+    temperature: Tensor,
+    keys: Tensor,
+    first_id: int,
+    shape: tuple[int, ...],  # of the results: [R] for only the best, or [R, count]
+    rescale: bool,
+) -> tuple[Tensor, Tensor]:
+    """One kernel finds the best candidates of each block of a row, and a second ranks those."""
+    (num_rows, width), count = logits.shape, math.prod(shape[1:])
+    num_blocks = triton.cdiv(width, _BLOCK)
+    scores = logits.new_empty(shape)
     ids = torch.empty_like(scores, dtype=torch.int32)
-    _sample[scores.shape](
-        scores, ids, logits, temperature, keys, width, first_id, _BLOCK, num_warps=8
+    candidates = [each.new_empty(num_rows, num_blocks, count) for each in (scores, ids)]
+    _sample[num_rows, num_blocks](
+        *candidates, logits, temperature, keys, width, first_id, count, _BLOCK, num_warps=8
     )
-    best, winners = scores.max(dim=1)
-    return best, ids.gather(1, winners[:, None])[:, 0]
+    padded = triton.next_power_of_2(num_blocks * _MAX_RANKED)
+    _rank[num_rows,](scores, ids, *candidates, temperature, num_blocks, count, int(rescale), padded)
+    return scores, ids
 
 
 def reject(
@@ -49,35 +69,53 @@ def reject(
 
 
 @triton.jit
-def _uniform(key, ids):
-    """noise.uniform"""
-    bits = key.to(tl.uint64, bitcast=True) + (ids.to(tl.uint64) + 1) * _INCREMENT
-    bits = (bits ^ (bits >> 30)) * _FIRST_MULTIPLIER
-    bits = (bits ^ (bits >> 27)) * _SECOND_MULTIPLIER
-    bits = bits ^ (bits >> 31)
-    return tl.minimum(((bits >> 1) | 1).to(tl.float32) * 2.0**-63, 1 - 2.0**-24)
+def _take_best(values, indices, last):
+    """The greatest value, the lowest index that has it, and the values without that one.
+
+    If NaN leaves no such index, it is `last`.
+    """
+    best = tl.max(values)
+    index = tl.min(tl.where(values == best, indices, last))
+    return best, index, tl.where(indices == index, _NEVER, values)
 
 
-@triton.jit
-def _gumbel(key, ids):
-    """noise.gumbel. Triton has no log1p of its own, so small uniforms take its series."""
-    u = _uniform(key, ids)
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
-    return -tl.log(tl.where(u < 1 / 16, series, -tl.log(1 - u)))
-
-
-@triton.jit(do_not_specialize=["first_id"])
-def _sample(scores, ids, logits, temperatures, keys, width, first_id, BLOCK: tl.constexpr):
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    columns = part * BLOCK + tl.arange(0, BLOCK)
+@triton.jit(
+    do_not_specialize=["first_id", "count"], do_not_specialize_on_alignment=["temperatures", "keys"]
+)
+def _sample(scores, ids, logits, temperatures, keys, width, first_id, count, BLOCK: tl.constexpr):
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    columns = block * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + row * width + columns, columns < width, _NEVER)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
-        values = values / temperature + _gumbel(tl.load(keys + row), first_id + columns)
-    best = tl.max(values)
-    winner = tl.min(tl.where(values == best, columns, width - 1))
-    tl.store(scores + row * tl.num_programs(1) + part, best)
-    tl.store(ids + row * tl.num_programs(1) + part, first_id + winner)
+        values = values / temperature + gumbel(tl.load(keys + row), first_id + columns)
+    first_cell = (row * tl.num_programs(1) + block) * count
+    for place in range(count):
+        best, column, values = _take_best(values, columns, width - 1)
+        tl.store(scores + first_cell + place, best)
+        tl.store(ids + first_cell + place, first_id + column)
+
+
+@jit_unspecialized
+def _rank(
+    scores,
+    ids,
+    candidate_scores,  # [R, num_blocks, count]; of equal scores, the lowest id comes first
+    candidate_ids,
+    temperatures,
+    num_blocks,
+    count,
+    rescale,
+    PADDED: tl.constexpr,
+):
+    row, size, indices = tl.program_id(0).to(tl.int64), num_blocks * count, tl.arange(0, PADDED)
+    values = tl.load(candidate_scores + row * size + indices, indices < size, _NEVER)
+    temperature = tl.load(temperatures + row)
+    scale = tl.where((rescale != 0) & (temperature > 0), temperature, 1.0)
+    for place in range(count):
+        best, index, values = _take_best(values, indices, size - 1)
+        tl.store(scores + row * count + place, best * scale)
+        tl.store(ids + row * count + place, tl.load(candidate_ids + row * size + index))
 
 
 @triton.jit
@@ -122,7 +160,7 @@ def _find_cutoff(row, width, low, top, temperature, wanted, BLOCK: tl.constexpr)
     return _reorder(enough.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
 def _truncate(logits, temperatures, top_ks, top_ps, min_ps, width, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     row, temperature = logits + index * width, tl.load(temperatures + index)
@@ -143,7 +181,9 @@ def _truncate(logits, temperatures, top_ks, top_ps, min_ps, width, BLOCK: tl.con
         tl.store(row + columns, tl.where(values < cutoff, _NEVER, values), columns < width)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize_on_alignment=["temperatures", "keys", "drafted", "draft_ids", "draft_probs"]
+)
 def _reject(
     logits,
     temperatures,
@@ -171,7 +211,7 @@ def _reject(
     ids = tl.load(draft_ids + index * SIZE + entries, entries < SIZE, 0)
     draft = tl.load(draft_probs + index * SIZE + entries, entries < SIZE, 0)
     target = tl.exp((tl.load(row + ids) - top) / temperature) / total
-    threshold = _uniform(tl.load(keys + index), entries * 0)
+    threshold = uniform(tl.load(keys + index), entries * 0)
     residual = top + temperature * tl.log(tl.maximum(target - draft, 0.0) * total)
     # A rejected token stays just above the impossible ones, in case rounding left no residual.
     verdict = tl.where(threshold * draft < target, _CERTAIN, -_CERTAIN)
