@@ -1,6 +1,7 @@
 """The Triton back end: compiled where there is a GPU, and under its interpreter elsewhere."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -21,8 +22,31 @@ def triton_ops(device, dtype=torch.float32):
 
     ops = TritonOps(device, dtype)
     if device == "cpu":
-        ops._num_multiprocessors = 4  # a few splits; the interpreter runs each program in turn
+        ops._num_multiprocessors = 1  # few splits, since the interpreter runs each program in turn
+        _speed_up_interpreter()
     return ops
+
+
+@functools.cache
+def _speed_up_interpreter():
+    """Removes two costs of Triton's interpreter that have no effect on results.
+
+    It patches all of `triton.language` again at each call of a helper such as `tl.max`, where once
+    is enough. And it repeats integer arithmetic in 64 bits for assertions that are turned off.
+    """
+    from triton.runtime import interpreter
+
+    @functools.cache
+    def prepare(helper):
+        interpreter._patch_lang(helper.fn)
+        return helper.rewrite()
+
+    def call(helper, *arguments, **keywords):
+        return prepare(helper)(*arguments, **keywords)
+
+    interpreter.InterpretedFunction.__call__ = call
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 class OnDevice:
@@ -35,18 +59,29 @@ class OnDevice:
         def call(*arguments):
             moved = [move(argument, self._ops.device) for argument in arguments]
             result = getattr(self._ops, name)(*moved)
-            for argument, copy in zip(arguments, moved, strict=True):
-                if isinstance(argument, torch.Tensor):
-                    argument.copy_(copy)
+            _copy_back(arguments, tuple(moved))
             return move(result, "cpu")
 
         return call
 
 
+def _copy_back(original, moved):
+    if dataclasses.is_dataclass(original):
+        _copy_back(_fields(original), _fields(moved))
+    elif isinstance(original, tuple):
+        for pair in zip(original, moved, strict=True):
+            _copy_back(*pair)
+    elif isinstance(original, torch.Tensor):
+        original.copy_(moved)
+
+
+def _fields(record):
+    return tuple(getattr(record, field.name) for field in dataclasses.fields(record))
+
+
 def move(value, device):
     if dataclasses.is_dataclass(value):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return type(value)(*move(tuple(fields), device))
+        return type(value)(*move(_fields(value), device))
     if isinstance(value, tuple):
         return tuple(move(each, device) for each in value)
     return value.to(device) if isinstance(value, torch.Tensor) else value
