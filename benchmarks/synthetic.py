@@ -1,17 +1,17 @@
 """Models with random weights at published shapes. They need no download, Ray or pydantic."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from specray.models.checkpoint import Weights
-from specray.models.decoder import Decoder
-from specray.models.heads import HEADS
-from specray.models.loader import ShardLoader
+from specray.models.loading import build_model
 from specray.models.parallel import Group
-from specray.models.spec import ModelSpec
+from specray.models.spec import DenseSpec, GqaSpec, LayerSpec, ModelSpec, MoeSpec, RopeSpec
+from specray.worker.drafters.heads import build_head
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
 from specray_kernels import Ops
@@ -23,20 +23,19 @@ def llama(
     name: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocab: int = 128_256
 ) -> ModelSpec:
     head_dim = hidden // heads
+    rope = RopeSpec(tuple(ROPE_THETA ** (-i / head_dim) for i in range(0, head_dim, 2)))
+    layer = LayerSpec(GqaSpec(heads, kv_heads, head_dim, rope), DenseSpec(inner))
     return ModelSpec(
         name=name,
         revision=None,
+        family="llama",
         num_embeddings=vocab,
         vocab_size=vocab,
         hidden_size=hidden,
-        intermediate_size=inner,
         num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        windows=(0,) * layers,
+        layers=(layer,) * layers,
         max_positions=8192,
         eps=1e-5,
-        rope_frequencies=tuple(ROPE_THETA ** (-i / head_dim) for i in range(0, head_dim, 2)),
     )
 
 
@@ -44,6 +43,23 @@ LLAMA_1B = llama("Llama-3.2-1B", 16, 2048, 8192, 32, 8)
 LLAMA_8B = llama("Llama-3-8B", 32, 4096, 14336, 32, 8)
 LLAMA_70B = llama("Llama-3-70B", 80, 8192, 28672, 64, 8)
 TINY = llama("tiny", 2, 64, 96, 4, 2, vocab=250)
+
+
+def vary(
+    spec: ModelSpec, windows: Sequence[int] | None = None, experts: bool = False, mtp: bool = False
+) -> ModelSpec:
+    """A variant of one of the models above. With experts or an MTP layer, it is a GLM-4.5.
+
+    `windows` gives it one layer for each entry, with that sliding window, or none for 0. With
+    `mtp`, its head is `MtpSpec("", None, variant, 0)`.
+    """
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    if experts:
+        mlp = MoeSpec(8, 2, spec.hidden_size, renormalize=True, num_groups=2)
+    windows = windows or [layer.mixer.window for layer in spec.layers]
+    layers = tuple(LayerSpec(replace(attention, window=window), mlp) for window in windows)
+    spec = replace(spec, family="glm4_moe" if experts or mtp else spec.family, layers=layers)
+    return replace(spec, mtp_prefixes=("mtp.",), mtp_layer=layers[-1]) if mtp else spec
 
 
 class RandomWeights(Weights):
@@ -93,8 +109,8 @@ def make_runner(
     }
     settings = WorkerSettings(**defaults | changes)
     weights = RandomWeights(ops.device, ops.activation_dtype, drift)
-    common = weights, ops, group or Group(), settings.max_model_len
-    model, head = Decoder(ShardLoader(spec, *common, settings.quantization)), None
-    if own := settings.head:
-        head = HEADS[type(own)](own, ShardLoader(own.model, *common), model)
+    max_len, head = settings.max_model_len, None
+    model = build_model(spec, weights, ops, group or Group(), max_len, settings.quantization)
+    if settings.head:
+        head = build_head(settings.head, weights, model, max_len, settings.head_quantization)
     return Runner(model, settings, head)

@@ -46,7 +46,10 @@ class Weights(Protocol):
         return any(f"{name}.weight_scale{suffix}" in self for suffix in ("", "_inv"))
 
     def check_all_read(self, is_spare: Callable[[str], bool]) -> None:
-        """A tensor that the model has no place for means that it would compute something else."""
+        """Refuse a checkpoint with unread tensors, unless `is_spare` excuses them.
+
+        A tensor that the model has no place for shows that it would compute something else.
+        """
 
 
 class _Stored(NamedTuple):
@@ -89,7 +92,7 @@ class Checkpoint(Weights):
     def matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         if not self._scheme or not self.is_quantized(name):
             return super().matrix(name, shape, rows, columns)
-        # Despite its name, the one of block-scaled FP8 is a factor too.
+        # Block-scaled FP8 calls it `weight_scale_inv`, but it is a factor there too.
         scale_name = f"{name}.weight_scale" + "_inv" * (f"{name}.weight_scale" not in self)
         scales = self._find(scale_name, *_FLOATS).data[...]
         if not (tile := schemes.find_tile(self._scheme, shape, scales)):
@@ -126,7 +129,7 @@ class Checkpoint(Weights):
         return stored, f"int{bits}"
 
     def _read_zeros(self, name: str, format: str, scales: Tensor) -> Tensor:
-        """Stored integers are signed, and ours are raised by half their range."""
+        """Checkpoints store signed integers, and the kernels take them plus half their range."""
         if name not in self or format == "fp8":
             self._unread.discard(name)
             middle = 0 if format == "fp8" else 2 ** (BITS[format] - 1)

@@ -1,73 +1,78 @@
-"""One rank's shard of the decoder that all supported families share."""
+"""A stack of layers between an embedding and an LM head: the `Model` that families build."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from specray.models.loader import ShardLoader
-from specray_kernels import Matrix, Ragged
+from specray.models.base import Cache, Model, Raggeds, States
+from specray.models.layer import Layer
+from specray.models.norm import RmsNorm
+from specray.models.sharding import ShardLoader
+from specray.protocol.caches import RECURRENT
+from specray_kernels import Matrix
 
 
-class States(NamedTuple):
-    """[T, hidden size] each."""
+class Decoder(Model):
+    """Cache i is that of layer i."""
 
-    embedded: Tensor
-    tapped: list[Tensor]  # the inputs of the layers that were asked for
-    last: Tensor  # the last layer's output
-    normed: Tensor  # the same after the final norm
-
-
-class Decoder:
-    def __init__(self, loader: ShardLoader) -> None:
-        self.spec = spec = loader.spec
+    def __init__(
+        self,
+        loader: ShardLoader,
+        embedding: Matrix,
+        layers: Sequence[Layer],
+        final_norm: RmsNorm,
+        lm_head: Matrix,
+    ) -> None:
+        self.spec = loader.spec
         self.ops = loader.ops
         self.group = loader.group
-        self._first_id = self.group.share(spec.vocab_size).start
-        self._embedding = loader.embedding("model.embed_tokens")
-        self._layers = [loader.layer(f"model.layers.{i}", i) for i in range(len(spec.windows))]
-        self._norm = loader.norm("model.norm")
-        self.lm_head = self._embedding
-        if loader.quantization or not spec.tied_embeddings:
-            self.lm_head = loader.lm_head(spec.lm_head_name)
-        loader.weights.check_all_read(lambda name: name.startswith(spec.mtp_prefixes))
-
-    def new_cache(self, num_blocks: int, block_size: int) -> list[Tensor]:
-        return [layer.new_cache(num_blocks, block_size) for layer in self._layers]
+        self.layers = layers
+        self.lm_head = lm_head
+        self.cache_specs = tuple(layer.mixer.cache_spec for layer in layers)
+        self._embedding = embedding
+        self._final_norm = final_norm
+        self._first_id = self.group.share(self.spec.vocab_size).start
+        self._cache_groups = [spec.group for spec in self.cache_specs]
+        self._recurrent = [i for i, group in enumerate(self._cache_groups) if group == RECURRENT]
 
     def embed(self, token_ids: Tensor, table: Matrix | None = None) -> Tensor:
-        """`table` stands in for its own, and is split among the ranks like that."""
         return self.group.sum(self.ops.embed(token_ids - self._first_id, table or self._embedding))
 
     def forward(
-        self, token_ids: Tensor, logit_rows: Tensor, ragged: Ragged, cache: list[Tensor]
-    ) -> Tensor:
-        """Store the tokens' KV, and return [R, this rank's share of the vocabulary] logits."""
-        states = self.states(token_ids, ragged, cache, rows=logit_rows)
-        return self.ops.logits(states.normed, self.lm_head)
-
-    def states(
         self,
         token_ids: Tensor,
-        ragged: Ragged,
-        cache: list[Tensor],
+        caches: Sequence[Cache],
+        raggeds: Raggeds,
         taps: tuple[int, ...] = (),
-        rows: Tensor | None = None,  # if given, `last` and `normed` have only these
+        rows: Tensor | None = None,
     ) -> States:
+        last = len(self.layers) - 1
+        if rows is not None and last + 1 in taps:  # that tap is the last layer's whole output
+            embedded, tapped, output, normed = self.forward(token_ids, caches, raggeds, taps)
+            return States(embedded, tapped, output[rows], normed[rows])
+
         embedded = x = self.embed(token_ids)
         residual, inputs = torch.zeros_like(x), {}
-        for index, (layer, own_cache) in enumerate(zip(self._layers, cache, strict=True)):
-            x = layer.input_norm.of_sum(x, residual)
+        steps = zip(self.layers, caches, self._cache_groups, strict=True)
+        for index, (layer, cache, cache_group) in enumerate(steps):
+            x = layer.input_norm.add_and_norm(x, residual)
             if index in taps:
                 inputs[index] = residual.clone()
-            if rows is None or layer is not self._layers[-1]:
-                x = layer.attend(x, own_cache, ragged)
-            elif len(rows):
-                x = layer.attend(x, own_cache, ragged).index_select(0, rows)
+            if rows is None or index < last:
+                x = layer.forward(x, residual, cache, raggeds[cache_group])
+            elif len(rows):  # no later layer needs the other tokens
                 residual = residual.index_select(0, rows)
-            else:  # the middle of a prompt, of which only the KV is wanted
-                layer.store(x, own_cache, ragged)
-                return States(embedded, [], x[:0], x[:0])
-            x = layer.finish(x, residual)
-        normed = self._norm.of_sum(x, residual)
-        return States(embedded, [inputs.get(index, residual) for index in taps], residual, normed)
+                x = layer.forward(x, residual, cache, raggeds[cache_group], rows)
+            else:  # the middle of a prompt, which only has to fill the caches
+                layer.mixer.store(x, cache, raggeds[cache_group])
+                return States(embedded, [inputs[tap] for tap in taps], x[:0], x[:0])
+        normed = self._final_norm.add_and_norm(x, residual)
+        return States(embedded, [inputs.get(tap, residual) for tap in taps], residual, normed)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        return self.ops.logits(normed, self.lm_head)
+
+    def commit(self, caches: Sequence[Cache], raggeds: Raggeds, num_kept: Tensor) -> None:
+        for index in self._recurrent:
+            self.layers[index].mixer.commit(caches[index], raggeds[RECURRENT], num_kept)

@@ -19,7 +19,10 @@ def share(total: int, index: int, num_parts: int) -> range:
 
 
 def open_store(host: str) -> Any:
-    """A meeting point for ranks on several nodes. Left to itself it would listen everywhere."""
+    """The store in which ranks on several nodes meet.
+
+    It gets a socket that is bound to `host`, because by default it listens on every interface.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
@@ -69,9 +72,9 @@ class Group:
         if self.size <= num_kv_heads:
             kv_heads = self.share(num_kv_heads)
             return range(kv_heads.start * per_kv, kv_heads.stop * per_kv), kv_heads
-        teams = [share(self.size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads)]
-        kv_head, team = next(item for item in enumerate(teams) if self.rank in item[1])
-        part = share(per_kv, self.rank - team.start, len(team))
+        ranks_by_kv_head = [share(self.size, i, num_kv_heads) for i in range(num_kv_heads)]
+        kv_head, ranks = next(item for item in enumerate(ranks_by_kv_head) if self.rank in item[1])
+        part = share(per_kv, self.rank - ranks.start, len(ranks))
         first = kv_head * per_kv
         return range(first + part.start, first + part.stop), range(kv_head, kv_head + 1)
 
@@ -81,7 +84,7 @@ class Group:
         if x.is_cuda:
             self._backend.allreduce([x]).wait()
             return x
-        # Gloo's ring adds in an order that depends on an element's place in the batch.
+        # Add in rank order: Gloo's allreduce uses one that depends on a row's place in the batch.
         first, *others = self.gather(x)
         for other in others:
             first += other

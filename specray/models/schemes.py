@@ -81,7 +81,7 @@ def find_tile(scheme: Scheme, shape: tuple[int, int], scales: Tensor) -> tuple[i
 
 
 def unpack_zeros(packed: Tensor, bits: int) -> Tensor:
-    """compressed-tensors packs them along the outputs, already raised like the codes."""
+    """compressed-tensors packs zero points along the outputs, and as unsigned numbers."""
     fields: Tensor = packed[:, None] >> torch.arange(0, 32, bits)[:, None] & (2**bits - 1)
     return fields.flatten(0, 1).byte()
 

@@ -1,0 +1,22 @@
+"""RMSNorm, fused with the residual's addition."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specray_kernels import Ops
+
+
+@dataclass(frozen=True, slots=True)
+class RmsNorm:
+    ops: Ops
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add_and_norm(x, torch.zeros_like(x))
+
+    def add_and_norm(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Adds `x` to `residual` in place, and returns the norm of the sum."""
+        return self.ops.add_rms_norm(x, residual, self.weight, self.eps)

@@ -1,0 +1,158 @@
+"""Cuts one rank's shards out of a checkpoint's tensors, and packs them for the kernels."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specray.models.checkpoint import Weights
+from specray.models.norm import RmsNorm
+from specray.models.parallel import Group
+from specray.models.quantization import has_outlier_neuron, read_quantized, sensitive_format
+from specray.models.rope import make_cos_sin
+from specray.models.spec import ModelSpec, RopeSpec
+from specray_kernels import Matrix, Ops, Weight
+from specray_kernels.quantized import join, widen
+
+
+class Shard(NamedTuple):
+    """This rank's part of one dimension of a matrix."""
+
+    total: int
+    own: range
+
+    @classmethod
+    def whole(cls, total: int) -> "Shard":
+        return cls(total, range(total))
+
+    @classmethod
+    def of_heads(cls, num_heads: int, own_heads: range, head_dim: int) -> "Shard":
+        own = range(own_heads.start * head_dim, own_heads.stop * head_dim)
+        return cls(num_heads * head_dim, own)
+
+
+class ShardLoader:
+    """Families, mixers and MLPs get their weights from this, by a module's name in the checkpoint.
+
+    They say how a matrix is split, and need not know whether it is quantized.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        ops: Ops,
+        group: Group,
+        max_model_len: int,
+        quantization: str | None = None,  # of the matrices that are stored as floats
+    ) -> None:
+        self.spec = spec
+        self.weights = weights
+        self.ops = ops
+        self.group = group
+        self._max_model_len = max_model_len
+        self._format = quantization
+        self._hidden = Shard.whole(spec.hidden_size)
+        self._cos_sin: dict[tuple[RopeSpec, int], Tensor] = {}
+
+    def shard(self, total: int) -> Shard:
+        """This rank's part of a dimension that is split evenly."""
+        return Shard(total, self.group.share(total))
+
+    def embedding(self, name: str) -> Matrix:
+        """Split by token. Padding rows are left out, so their ids can never be sampled."""
+        return self.ops.pack(widen(self._read(name, self._vocabulary(), self._hidden, None)))
+
+    def lm_head(self, name: str, vocab_size: int | None = None) -> Matrix:
+        """Split by token. `vocab_size` is for a vocabulary that is not the model's."""
+        rows = self.shard(vocab_size) if vocab_size else self._vocabulary()
+        return self.ops.pack(self._read(name, rows, self._hidden, sensitive_format(self._format)))
+
+    def embedding_and_lm_head(self, name: str) -> tuple[Matrix, Matrix]:
+        """Tied ones are one matrix, unless the LM head is quantized: embeddings never are."""
+        embedding = self.embedding(name)
+        if self.spec.tied_embeddings and not self._format:
+            return embedding, embedding
+        return embedding, self.lm_head(self.spec.lm_head_name)
+
+    def norm(self, name: str, size: int | None = None) -> RmsNorm:
+        weight = self.weights.read(f"{name}.weight", (size or self.spec.hidden_size,))
+        weight = weight.to(self.ops.device, self.ops.activation_dtype, copy=True)
+        return RmsNorm(self.ops, weight, self.spec.eps)
+
+    def cos_sin(self, rope: RopeSpec, head_dim: int) -> Tensor:
+        """Layers with the same rope share one table."""
+        if (rope, head_dim) not in self._cos_sin:
+            table = make_cos_sin(rope, head_dim, self._max_model_len)
+            self._cos_sin[rope, head_dim] = table.to(self.ops.device)
+        return self._cos_sin[rope, head_dim]
+
+    def replicated(self, name: str, num_inputs: int, has_bias: bool = False) -> Matrix:
+        """A projection to the hidden size, of which every rank has all."""
+        weight = self._read(name, self._hidden, Shard.whole(num_inputs), self._format)
+        return self.ops.pack(weight, self._bias(name, self._hidden) if has_bias else None)
+
+    def router(self, name: str, num_experts: int) -> Matrix:
+        """Every rank has all of it, and it is never quantized at load."""
+        return self.ops.pack(self._read(name, Shard.whole(num_experts), self._hidden, None))
+
+    def column_parallel(
+        self,
+        outputs: Mapping[str, Shard],
+        has_bias: bool = False,
+        num_inputs: int | None = None,  # if it is not the hidden size
+        order: Tensor | None = None,  # a permutation of the merged outputs
+    ) -> Matrix:
+        """Projections of one input, split by output, and merged so that one product serves all."""
+        weight, bias = self._merge(outputs, num_inputs), None
+        if has_bias:
+            bias = torch.cat([self._bias(name, shard) for name, shard in outputs.items()])
+        if order is not None:
+            weight, bias = weight[order], None if bias is None else bias[order]
+        return self.ops.pack(weight, bias)
+
+    def row_parallel(
+        self,
+        name: str,
+        inputs: Shard,
+        has_bias: bool = False,
+        gate_and_up: tuple[str, str] | None = None,  # if it is the down projection after these
+    ) -> Matrix:
+        """A projection to the hidden size, split by input. The ranks' products must be summed."""
+        format = self._format
+        if gate_and_up and format != sensitive_format(format):
+            gate, up = (widen(self._read(x, inputs, self._hidden, None)) for x in gate_and_up)
+            if has_outlier_neuron(gate, up, inputs.total, self.group, self.ops.device):
+                format = sensitive_format(format)
+        weight = self._read(name, self._hidden, inputs, format)
+        # Every rank reads the bias, so that none reports it as unread, but only one adds it.
+        bias = self._bias(name, self._hidden) if has_bias else None
+        return self.ops.pack(weight, bias if self.group.rank == 0 else None)
+
+    def column_parallel_experts(self, outputs: Sequence[Mapping[str, Shard]]) -> Matrix:
+        """`column_parallel` for each expert, stacked."""
+        return self.ops.pack(join([self._merge(each) for each in outputs], torch.stack))
+
+    def row_parallel_experts(self, names: Sequence[str], inputs: Shard) -> Matrix:
+        """`row_parallel` for each expert, stacked."""
+        weights = [self._read(name, self._hidden, inputs, self._format) for name in names]
+        return self.ops.pack(join(weights, torch.stack))
+
+    def _vocabulary(self) -> Shard:
+        return Shard(self.spec.num_embeddings, self.group.share(self.spec.vocab_size))
+
+    def _merge(self, outputs: Mapping[str, Shard], num_inputs: int | None = None) -> Weight:
+        inputs = Shard.whole(num_inputs or self.spec.hidden_size)
+        weights = [self._read(name, shard, inputs, self._format) for name, shard in outputs.items()]
+        return join(weights, torch.cat)
+
+    def _read(self, name: str, outputs: Shard, inputs: Shard, format: str | None) -> Weight:
+        part = (outputs.total, inputs.total), outputs.own, inputs.own
+        if not format or self.weights.is_quantized(name):
+            return self.weights.matrix(name, *part)
+        return read_quantized(self.weights, name, *part, format, self.ops.device)
+
+    def _bias(self, name: str, outputs: Shard) -> Tensor:
+        part = slice(outputs.own.start, outputs.own.stop)
+        return self.weights.read(f"{name}.bias", (outputs.total,), (part,))

@@ -1,0 +1,126 @@
+"""What all drafting heads share.
+
+A head caches one *feature* for each token: what it needs of the target's hidden states there. Its
+input at a position is that position's token and the feature of the position before. So whatever it
+stores in a block depends on no later token, and still holds after a prefix hit.
+
+The target has not yet seen a drafted token, so the head stores its own guess at that token's
+feature, for the next pass to read. `observe` overwrites the guess, and the head's KV, once the
+target has run the token.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from specray.models.base import Cache, Model, Raggeds, States
+from specray.models.layer import Layer
+from specray.protocol.caches import CacheSpec, PagedCache
+from specray_kernels import Ragged
+
+# Position 0 has no feature before it, so a head's layer never attends to it.
+FIRST_POSITION = 1
+
+
+class Head(ABC):
+    """One rank's shard. `caches` holds one entry for each of the head's own `cache_specs`.
+
+    Those are its layer's KV, if it has a layer, and then its features. All are of one cache group.
+    """
+
+    num_stages = 1  # how many kinds of pass it has; deeper drafts repeat the last kind
+    taps: tuple[int, ...] = ()  # what `Model.forward` must be asked for
+
+    def __init__(self, target: Model, feature_size: int, window: int) -> None:
+        features = PagedCache(1, 1, feature_size, window)
+        self.cache_specs: Sequence[CacheSpec] = (features,)
+        self._target = target
+        self._ops = target.ops
+        self._feature_size = feature_size
+        self._cache_group = features.group
+
+    def observe(
+        self, token_ids: Tensor, states: States, caches: Sequence[Cache], raggeds: Raggeds
+    ) -> None:
+        """Cache the tokens of the target's pass. `states` must have a row for each of them."""
+        self._features(caches)[raggeds[self._cache_group].slots] = self._extract_features(states)
+
+    def predict(
+        self, stage: int, token_ids: Tensor, caches: Sequence[Cache], raggeds: Raggeds
+    ) -> Tensor:
+        """[T, V]: for each token, all logits of the one after it, the same on every rank.
+
+        A token's parent must have been observed, or predicted from in an earlier pass.
+        """
+        ragged, features = raggeds[self._cache_group], self._features(caches)
+        previous = features[ragged.parent_slots]
+        features[ragged.slots], logits = self._step(stage, token_ids, previous, caches, ragged)
+        return self._gather_logits(logits)
+
+    @abstractmethod
+    def _extract_features(self, states: States) -> Tensor: ...
+
+    @abstractmethod
+    def _step(
+        self,
+        stage: int,
+        token_ids: Tensor,
+        previous: Tensor,  # the features of the tokens' parents
+        caches: Sequence[Cache],
+        ragged: Ragged,
+    ) -> tuple[Tensor, Tensor]:
+        """The guess at these tokens' features, and this rank's share of the logits."""
+
+    def _gather_logits(self, logits: Tensor) -> Tensor:
+        return self._target.group.gather_columns(logits, self._target.spec.vocab_size)
+
+    def _features(self, caches: Sequence[Cache]) -> Tensor:
+        """[slots, feature size]. The last row is slot -1, which padding reads and writes."""
+        return cast(Tensor, caches[-1]).view(-1, self._feature_size)
+
+
+class LayerHead(Head):
+    """A head with one attention layer, which reads a token's embedding and the previous feature."""
+
+    def __init__(self, target: Model, feature_size: int, layer: Layer) -> None:
+        kv = cast(PagedCache, layer.mixer.cache_spec)
+        super().__init__(target, feature_size, kv.window)
+        self.cache_specs = (kv, *self.cache_specs)
+        self._layer = layer
+
+    def observe(
+        self, token_ids: Tensor, states: States, caches: Sequence[Cache], raggeds: Raggeds
+    ) -> None:
+        """A single layer's KV follows from its input alone, so attention need not run."""
+        super().observe(token_ids, states, caches, raggeds)
+        ragged = raggeds[self._cache_group]
+        previous = self._features(caches)[ragged.parent_slots]
+        x, _ = self._layer_input(self._embed(token_ids, states.embedded), previous)
+        self._layer.mixer.store(x, caches[0], ragged)
+
+    def _step(
+        self,
+        stage: int,
+        token_ids: Tensor,
+        previous: Tensor,
+        caches: Sequence[Cache],
+        ragged: Ragged,
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self._layer_input(self._embed(token_ids), previous)
+        return self._features_and_logits(
+            self._layer.forward(x, residual, caches[0], ragged), residual
+        )
+
+    def _embed(self, token_ids: Tensor, embedded: Tensor | None = None) -> Tensor:
+        """`embedded` is the target's embedding of the tokens, if that is at hand."""
+        return self._target.embed(token_ids) if embedded is None else embedded
+
+    @abstractmethod
+    def _layer_input(self, embedded: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's normed input, and its residual."""
+
+    @abstractmethod
+    def _features_and_logits(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """What `_step` returns, given that the layer's output is `x + residual`."""
