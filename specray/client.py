@@ -14,9 +14,9 @@ from google.protobuf.json_format import MessageToDict
 
 from specray.api.access import KEY_VARIABLE
 from specray.api.completion import Completion
+from specray.api.dialects.grpc.convert import read_response, write_prompt, write_settings
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.proto import inference_pb2 as pb
-from specray.api.proto.convert import read_response, write_prompt, write_settings
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from specray.errors import (
     InvalidRequestError,

@@ -1,24 +1,25 @@
 """Splits an assistant's text into reasoning, content and tool calls, as it arrives."""
 
-import json
 import re
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from specray.api.completion import ToolCall
 from specray.api.detokenizer import start_of_partial
+from specray.api.tool_formats import FORMATS
+from specray.api.tool_formats.base import ToolFormat
 
-THINK, END_THINK, CALL, END_CALL = MARKERS = "<think>", "</think>", "<tool_call>", "</tool_call>"
-_DECODER = json.JSONDecoder()
-_BETWEEN_CALLS = re.compile(r"[\s;]*")
+THINK, END_THINK = "<think>", "</think>"
+# The parser must see these even where the tokenizer has them as special tokens.
+MARKERS = (THINK, END_THINK, *(tag for each in FORMATS for tag in each.tags or ()))
 
 
 class ChatFormat(NamedTuple):
     reasons: bool = False
     thinking: bool = False  # the prompt has already opened the reasoning
-    calls: Literal["tagged", "bare"] | None = None  # Hermes and Qwen; Llama 3 and forced calls
+    calls: ToolFormat | None = None  # None if the answer may hold no calls
     tool_names: frozenset[str] = frozenset()
     max_calls: int | None = None
 
@@ -39,6 +40,7 @@ class ChatParser:
     def __init__(self, chat_format: ChatFormat) -> None:
         self.num_calls = 0
         self._format = chat_format
+        self._tags = chat_format.calls.tags if chat_format.calls else None
         self._buffer = ""
         self._state: Callable[[], Any] = self._thinking if chat_format.thinking else self._start
 
@@ -60,38 +62,44 @@ class ChatParser:
     def _thinking(self) -> object:
         before, found = self._take_until(END_THINK)
         self._parsed.reasoning += before
-        return self._gap if found else None
+        return self._skip_whitespace if found else None
 
-    def _gap(self) -> object:
+    def _skip_whitespace(self) -> object:
         self._buffer = self._buffer.lstrip()
         return self._answer if self._buffer else None
 
     def _answer(self) -> object:
-        if self._format.calls != "bare":
+        if self._tags or not self._format.calls:
             return self._text
         first = self._buffer.lstrip()[:1]
         if first in ("", "{") and not self._final:
             return None
-        return self._gap if first == "{" and self._take_calls(self._buffer) else self._text
+        return (
+            self._skip_whitespace if first == "{" and self._take_calls(self._buffer) else self._text
+        )
 
     def _text(self) -> object:
-        if self._format.calls != "tagged":
+        if not self._tags:
             self._parsed.content += self._take(len(self._buffer))
             return None
-        before, found = self._take_until(CALL)
+        before, found = self._take_until(self._tags[0])
         self._parsed.content += before
         return self._tagged_call if found else None
 
     def _tagged_call(self) -> object:
+        assert self._tags
+        opening, closing = self._tags
         # The closing tag may also stand inside an argument, so try each.
-        for match in re.finditer(END_CALL + (r"|\Z" if self._final else ""), self._buffer):
+        for match in re.finditer(
+            re.escape(closing) + (r"|\Z" if self._final else ""), self._buffer
+        ):
             rest = self._buffer[match.end() :]
             if self._take_calls(self._buffer[: match.start()]):
                 self._buffer = rest
-                return self._gap
+                return self._skip_whitespace
         if not self._final:
             return None
-        self._parsed.content += CALL
+        self._parsed.content += opening
         return self._text
 
     def _take(self, length: int) -> str:
@@ -107,21 +115,8 @@ class ChatParser:
 
     def _take_calls(self, text: str) -> bool:
         """If the text is nothing but calls, note them and empty the buffer."""
-        calls, at = [], len(text) - len(text.lstrip())
-        while at < len(text):
-            try:
-                call, at = _DECODER.raw_decode(text, at)
-                arguments = call.get("arguments", call.get("parameters", {}))
-                if call["name"] not in self._format.tool_names or not isinstance(arguments, dict):
-                    return False
-                # An escaped lone surrogate is valid JSON, but could not be sent unescaped.
-                encoded = json.dumps(arguments, ensure_ascii=False).encode(
-                    errors="backslashreplace"
-                )
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                return False
-            calls.append((call["name"], encoded.decode()))
-            at += len(next(_BETWEEN_CALLS.finditer(text, at))[0])
+        assert self._format.calls
+        calls = self._format.calls.parse(text, self._format.tool_names)
         for name, encoded_arguments in calls:
             if self.num_calls != self._format.max_calls:
                 call_id = f"call_{uuid.uuid4().hex[:24]}"

@@ -4,13 +4,14 @@ import inspect
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from specray.api.chat_parser import CALL, THINK, ChatFormat
+from specray.api.chat_parser import THINK, ChatFormat
 from specray.api.options import Conversation, Options
 from specray.api.tokenizer import Tokenizer
+from specray.api.tool_formats import FORCED_FORMAT, find_format
 from specray.errors import InvalidRequestError
 from specray.validation import parse
 
@@ -67,10 +68,10 @@ class ChatTemplate:
 
     def _format(self, prompt: str, options: Options, free: bool) -> ChatFormat:
         """Under a grammar, the answer starts at once, with no reasoning and no call of its own."""
-        calls: Literal["tagged", "bare"] | None = "bare" if options.forces_call else None
+        calls = FORCED_FORMAT if options.forces_call else None
         if free and options.callable_tools:
-            calls = "tagged" if CALL in self._source else "bare"
-            if calls == "bare" and "ipython" not in self._source:
+            calls = find_format(self._source)
+            if not calls:
                 raise InvalidRequestError(
                     "tools: this model's chat template has neither Hermes' nor Llama 3's format "
                     "for calls; force one with tool_choice"

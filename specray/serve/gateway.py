@@ -11,9 +11,9 @@ from ray.serve.handle import DeploymentHandle
 
 from specray.api.access import KEY_VARIABLE, ApiKey, Capacity
 from specray.api.completion import Completion
+from specray.api.dialects.openai.routes import build_routes
 from specray.api.frontend import Frontend
 from specray.api.limits import MAX_CHOICES
-from specray.api.openai.routes import build_routes
 from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint

@@ -11,9 +11,14 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from specray.api.backend import Backend
 from specray.api.completion import join
+from specray.api.dialects.grpc.convert import (
+    read_options,
+    read_prompt,
+    read_request,
+    write_response,
+)
 from specray.api.limits import check_size
 from specray.api.proto import inference_pb2 as pb
-from specray.api.proto.convert import read_options, read_prompt, read_request, write_response
 from specray.errors import SpecrayError, UnknownModelError
 
 _SERVICE_NAMES = ("", "specray.v1.Inference")

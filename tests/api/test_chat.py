@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from specray import LLM, SamplingParams, SpecrayError
 from specray.api.chat_parser import ChatFormat, ChatParser
 from specray.api.options import Options
+from specray.api.tool_formats import hermes, llama3
 from tests.support.scripted import says, scripted_llm
 from tests.support.tiny import BOS, END, EOS, TOOLS
 
 HI = [{"role": "user", "content": "hi"}]
 NAMES = frozenset({"weather", "time"})
-HERMES, LLAMA = ChatFormat(True, False, "tagged", NAMES), ChatFormat(False, False, "bare", NAMES)
+HERMES = ChatFormat(True, False, hermes.HERMES, NAMES)
+LLAMA = ChatFormat(False, False, llama3.LLAMA3, NAMES)
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 OSLO = ("weather", {"city": "Oslo"})
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"

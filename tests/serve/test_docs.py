@@ -12,7 +12,7 @@ import pytest
 import typer
 import yaml
 
-from specray.api.openai.requests import ChatBody, CompletionBody
+from specray.api.dialects.openai.requests import ChatBody, CompletionBody
 from specray.cli import app
 from specray.config import CommandConfig
 

@@ -16,15 +16,15 @@ from starlette.requests import ClientDisconnect
 
 from specray.api.backend import Backend
 from specray.api.completion import Completion, join
-from specray.api.limits import check_size, load_json
-from specray.api.openai.replies import ChatReply, CompletionReply, Reply
-from specray.api.openai.requests import (
+from specray.api.dialects.openai.replies import ChatReply, CompletionReply, Reply
+from specray.api.dialects.openai.requests import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     GenerationBody,
     TokenizeBody,
 )
+from specray.api.limits import check_size, load_json
 from specray.api.options import Options
 from specray.errors import InvalidRequestError, SpecrayError
 from specray.validation import parse

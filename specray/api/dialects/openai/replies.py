@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from specray.api.completion import Candidate, Completion
-from specray.api.openai.requests import GenerationBody
+from specray.api.dialects.openai.requests import GenerationBody
 
 Json = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""The wire formats. Each turns its requests into a Query, and Completions into its replies."""

@@ -1,0 +1,1 @@
+"""The gRPC interface. Its .proto and generated modules are in specray.api.proto."""

@@ -1,0 +1,7 @@
+"""Llama 3: the whole answer is `{"name": ..., "parameters": ...}`, or several with semicolons."""
+
+from specray.api.tool_formats.base import ToolFormat
+from specray.api.tool_formats.json_calls import parse_json_calls
+
+# Its templates give a tool's result the role `ipython`.
+LLAMA3 = ToolFormat(template_marker="ipython", tags=None, parse=parse_json_calls)
