@@ -19,21 +19,19 @@ from typing import Self
 import psutil
 from huggingface_hub.constants import HF_HOME
 
-from specray.serve import loopback
+from specray.serve import loopback, ray_compat
 from specray.serve.local import local_environment
 
 _START_TIMEOUT_S = 180
-# `ray start` joins a cluster only under a setting that also swaps 127.0.0.1 for the LAN's address.
 _WORKER = """
 import json, signal, sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-node = Node(RayParams(**json.loads(sys.argv[1])), head=False, spawn_reaper=False)
+from specray.serve.ray_compat import start_worker_node
+node = start_worker_node(json.loads(sys.argv[1]))
 print("Ray runtime started")
 signal.pause()
 """
 # The nodes share one address, so none may have a fixed port.
-_NODE_OPTIONS = {
+NODE_OPTIONS = {
     "node_ip_address": "127.0.0.1",
     "object_store_memory": 100_000_000,
     "min_worker_port": 0,
@@ -110,7 +108,7 @@ class LocalCluster:
             "HF_HOME": HF_HOME,
             "RAY_ADDRESS": f"127.0.0.1:{self._port}",
             "RAY_DASHBOARD_ADDRESS": f"http://127.0.0.1:{self._api_port}",
-            "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": loopback.HOOK,
+            ray_compat.SETUP_HOOK_VARIABLE: loopback.HOOK,
             loopback.PUBLIC_ADDRESS: "127.0.0.1:0",
             **(variables or {}),
         }
@@ -118,7 +116,7 @@ class LocalCluster:
 
     def __enter__(self) -> Self:
         num_workers, cpus = self._sizes
-        options = _NODE_OPTIONS | {
+        options = NODE_OPTIONS | {
             "num_cpus": 0,
             "port": self._port,
             "dashboard_port": self._api_port,
@@ -126,7 +124,7 @@ class LocalCluster:
         }
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         try:
-            self._start(["-m", "ray.scripts.scripts", "start", "--head", "--block", *flags])
+            self._start(["-m", ray_compat.CLI_MODULE, "start", "--head", "--block", *flags])
             for _ in range(num_workers):
                 self.add_worker(cpus)
         except BaseException:
@@ -138,7 +136,7 @@ class LocalCluster:
         self._stack.close()
 
     def add_worker(self, cpus: int, labels: dict[str, str] | None = None) -> Node:
-        options = _NODE_OPTIONS | {
+        options = NODE_OPTIONS | {
             "gcs_address": self.environment["RAY_ADDRESS"],
             "num_cpus": cpus,
             "labels": labels,

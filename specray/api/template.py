@@ -42,7 +42,7 @@ class ChatTemplate:
             "tools": [t.model_dump(exclude_none=True) for t in options.tools] or None,
             **options.chat_template_kwargs,
         }
-        hidden = _Hidden(self._special)
+        hidden = _Placeholders(self._special)
         try:
             text: str = self._tokenizer.hf.apply_chat_template(
                 **hidden.hide(given), tokenize=False, add_generation_prompt=True
@@ -51,7 +51,7 @@ class ChatTemplate:
             raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
         return self._tokenize(text, hidden), self._format(text, options, free)
 
-    def _tokenize(self, text: str, hidden: "_Hidden") -> list[int]:
+    def _tokenize(self, text: str, hidden: "_Placeholders") -> list[int]:
         tokenizer = self._tokenizer
         if not hidden.names:
             return tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
@@ -86,8 +86,8 @@ class ChatTemplate:
         )
 
 
-class _Hidden:
-    """Stand-ins for special tokens' names, which survive a template and cannot be guessed."""
+class _Placeholders:
+    """Placeholders for special tokens' names, which survive a template and cannot be guessed."""
 
     def __init__(self, special: re.Pattern[str]) -> None:
         self.names: list[str] = []
@@ -99,11 +99,11 @@ class _Hidden:
             return {self.hide(key): self.hide(each) for key, each in value.items()}
         if isinstance(value, list):
             return list(map(self.hide, value))
-        return self._special.sub(self._stand_in, value) if isinstance(value, str) else value
+        return self._special.sub(self._placeholder, value) if isinstance(value, str) else value
 
     def show(self, text: str) -> str:
         return re.sub(rf"{self._mark}(\d+)x", lambda match: self.names[int(match[1])], text)
 
-    def _stand_in(self, match: re.Match[str]) -> str:
+    def _placeholder(self, match: re.Match[str]) -> str:
         self.names.append(match[0])
         return f"{self._mark}{len(self.names) - 1}x"

@@ -17,8 +17,8 @@ class Counts(NamedTuple):
     cached_tokens: int | None = None
     steps: int | None = None
 
-    def updated(self, news: "Counts") -> "Counts":
-        return Counts(*(old if new is None else new for old, new in zip(self, news, strict=True)))
+    def updated(self, latest: "Counts") -> "Counts":
+        return Counts(*(old if new is None else new for old, new in zip(self, latest, strict=True)))
 
 
 class Event(NamedTuple):
@@ -27,7 +27,7 @@ class Event(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """A server's own account, since it started."""
+    """The counters of a server's /status, since it started."""
 
     target_passes: float
     verify_s: float
@@ -53,7 +53,7 @@ class Arm(Protocol):
     async def close(self) -> None: ...
 
 
-class Reading(NamedTuple):
+class RequestTiming(NamedTuple):
     """One request. Times count from when it was sent."""
 
     first_s: float
@@ -65,7 +65,7 @@ class Reading(NamedTuple):
     steps: int | None
 
 
-async def read(events: AsyncIterator[Event]) -> Reading:
+async def read(events: AsyncIterator[Event]) -> RequestTiming:
     """Tokens are the server's count, not chunks, which may hold a whole draft."""
     start, times, counts, first_tokens = time.perf_counter(), [], Counts(), 0
     async for event in events:
@@ -75,4 +75,4 @@ async def read(events: AsyncIterator[Event]) -> Reading:
             first_tokens = first_tokens or counts.tokens or 1
     if not times or not counts.tokens:
         raise SpecrayError("the stream had no tokens, or no usage to count them by")
-    return Reading(times[0], times[-1], first_tokens, counts.tokens, *counts[1:])
+    return RequestTiming(times[0], times[-1], first_tokens, counts.tokens, *counts[1:])

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from itertools import product
 from typing import Any, NamedTuple
 
-from specray.bench.arm import Arm, Chat, Reading, Totals, read
+from specray.bench.arm import Arm, Chat, RequestTiming, Totals, read
 from specray.errors import SpecrayError
 
 _WARM_UP = [{"role": "user", "content": "Count from one to ten."}]
@@ -31,7 +31,7 @@ class Run(NamedTuple):
     task: str
     repeat: int
     seconds: float
-    readings: list[Reading]
+    readings: list[RequestTiming]
     errors: list[str]
     totals: Totals | None  # what the run added
 
@@ -59,27 +59,27 @@ async def compare(
 
 async def _run(
     arm: Arm, chats: Sequence[Chat], load: Load, settings: Mapping[str, Any]
-) -> tuple[float, list[Reading], list[str], Totals | None]:
+) -> tuple[float, list[RequestTiming], list[str], Totals | None]:
     """Prompts are used again if there are too few to reach the concurrency."""
     count = max(len(chats), load.concurrency or 0)
-    readings: dict[int, Reading] = {}
-    errors, places = [], asyncio.Semaphore(load.concurrency or count)
+    readings: dict[int, RequestTiming] = {}
+    errors, slots = [], asyncio.Semaphore(load.concurrency or count)
 
     async def ask(number: int) -> None:
         # A new salt keeps a server from finding an earlier run's prompts, or its answers.
         fields = {**settings, "seed": number, "cache_salt": secrets.token_hex(8)}
-        async with places:
+        async with slots:
             try:
                 readings[number] = await read(arm.stream(chats[number % len(chats)], fields))
             except SpecrayError as error:
                 errors.append(error.brief)
 
-    before, gaps = await _totals(arm), random.Random(0)
+    before, arrivals = await _totals(arm), random.Random(0)
     start = time.perf_counter()
     async with asyncio.TaskGroup() as group:
         for number in range(count):
             if load.rate and number:
-                await asyncio.sleep(gaps.expovariate(load.rate))
+                await asyncio.sleep(arrivals.expovariate(load.rate))
             group.create_task(ask(number))
     seconds, after = time.perf_counter() - start, await _totals(arm)
     added = before and after and Totals(*(b - a for a, b in zip(before, after, strict=True)))
@@ -89,5 +89,5 @@ async def _run(
 async def _totals(arm: Arm) -> Totals | None:
     try:
         return await arm.totals()
-    except SpecrayError:  # its requests will tell
+    except SpecrayError:  # if the server is down, the run's requests report that
         return None

@@ -18,7 +18,7 @@ from specray.engine.messages import DraftPlan, Plan
 from specray.engine.sizing import Room
 from specray.errors import SpecrayError
 from specray.serve.channel import Endpoint, Listener
-from specray.serve.watch import Pulse
+from specray.serve.watch import PingWatchdog
 from specray.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -38,8 +38,10 @@ class Process(NamedTuple):
         return cls(ray.get_runtime_context().get_node_id(), os.getpid())
 
 
-class Threads(NamedTuple):
-    reserved: int | None
+class ThreadShare(NamedTuple):
+    """What decides how many threads a worker computes with."""
+
+    reserved: int | None  # cores
     num_sharing: int  # without a reservation: how many workers use this node's cores at once
 
 
@@ -58,13 +60,13 @@ class _Worker:
         return self._runner.measure()
 
     def _select_gpu(self) -> None:
-        """For the calling thread. All of the node's GPUs stay visible, for NCCL's peer access."""
+        """Sets the calling thread's device. The node's other GPUs stay visible, for NCCL."""
         if self._settings.device == "cuda":
             import torch
 
             torch.cuda.set_device(gpu_index(self._gpu_ids, os.environ.get("CUDA_VISIBLE_DEVICES")))
 
-    def _load(self, group: "Group", threads: Threads) -> None:
+    def _load(self, group: "Group", threads: ThreadShare) -> None:
         from specray.worker.loading import load_runner
         from specray.worker.resources import usable_cores
 
@@ -97,7 +99,7 @@ class TargetWorker(_Worker):
         self._store = open_store(self._host)
         return self._host, self._store.port
 
-    def load(self, rank: int, size: int, store: Store | None, threads: Threads) -> None:
+    def load(self, rank: int, size: int, store: Store | None, threads: ThreadShare) -> None:
         from specray.models.parallel import Group, join_store
 
         self._select_gpu()
@@ -116,16 +118,19 @@ class TargetWorker(_Worker):
         return self._listen(self._target.execute, Plan, self._runner.model.group.rank == 0)
 
     def watch(self, router: Any, timeout_s: float) -> None:
-        """Serve would let a hung Router drain, and so keep the devices from its replacement."""
+        """Kills the Router once its pings stop.
+
+        Serve would wait for a hung Router to drain, while its replacement waits for the devices.
+        """
 
         def end_router() -> None:
             logger.error("The Router hangs, so this rank ends it.")
             ray.kill(router)
 
-        self._pulse = Pulse(timeout_s, end_router)
+        self._watchdog = PingWatchdog(timeout_s, end_router)
 
     def ping(self) -> None:
-        self._pulse.beat()
+        self._watchdog.reset()
 
     def prepare(self, grammar: str) -> str | None:
         """Compile a grammar beside the steps, and say what is wrong with it, if anything."""
@@ -137,7 +142,7 @@ class TargetWorker(_Worker):
 
 
 class DraftWorker(_Worker):
-    def load(self, threads: Threads) -> None:
+    def load(self, threads: ThreadShare) -> None:
         from specray.models.parallel import Group
 
         self._load(Group(), threads)
@@ -150,7 +155,7 @@ class DraftWorker(_Worker):
 
 
 @dataclass
-class Member:
+class WorkerHandle:
     """A worker as its Router knows it."""
 
     role: str

@@ -13,8 +13,9 @@ from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
 from specray.serve.gateway import Gateway, GatewaySettings
-from specray.serve.placement import HEAD_NODE, SLIVER, Placement
-from specray.serve.relay import Patience
+from specray.serve.placement import NOMINAL_CPUS, Placement
+from specray.serve.ray_compat import HEAD_NODE_RESOURCE
+from specray.serve.relay import RetryPolicy
 from specray.serve.router import Router
 from specray.serve.routing import PrefixRouter
 from specray.validation import parse
@@ -59,7 +60,7 @@ def bind(
     common: dict[str, Any] = _COMMON | {"graceful_shutdown_timeout_s": config.drain_timeout_s}
     router: Any = serve.deployment(
         Router,
-        ray_actor_options={"num_cpus": SLIVER},
+        ray_actor_options={"num_cpus": NOMINAL_CPUS},
         placement_group_bundles=bundles,
         placement_group_strategy="PACK",
         placement_group_bundle_label_selector=selectors,
@@ -70,8 +71,8 @@ def bind(
     )
     gateway: Any = serve.deployment(
         serve.ingress()(Gateway),
-        # It holds the streams, so it must not be lost with a worker node.
-        ray_actor_options={"num_cpus": 0, "resources": {HEAD_NODE: 0.001}},
+        # On the head: it holds the streams, which must outlive any worker node.
+        ray_actor_options={"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}},
         max_surge_percent=100,  # in an update, the new one is there before the old one goes
         **common,
     )
@@ -81,7 +82,7 @@ def bind(
         ApiKey(config.api_key.get_secret_value() if config.api_key else None),
         config.max_replicas or config.num_replicas,
         config.max_queued_requests,
-        Patience(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s),
+        RetryPolicy(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s),
     )
     application: serve.Application = gateway.bind(
         blueprint, settings, router.bind(blueprint, placement, config.hang_timeout_s)

@@ -12,7 +12,7 @@ from ray import serve
 from ray.util.state import list_actors
 
 from specray.errors import ConfigError
-from specray.serve.placement import HEAD_NODE
+from specray.serve.ray_compat import CLI_MODULE, HEAD_NODE_RESOURCE, SERVE_ACTOR_CLASSES
 
 _POLL_S = 1.0
 _FLUSH_S = 0.5  # for the proxy to write the last messages
@@ -32,7 +32,7 @@ def drain_gateways(timeout_s: float) -> None:
 
 
 def drain_node(ray_address: str, node_id: str | None, timeout_s: float) -> None:
-    """The head has the Gateway. From any other node, Serve moves the replicas away."""
+    """On the head, drains the Gateway. On any other node, waits until Serve has left it."""
     try:
         ray.init(ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
@@ -41,7 +41,7 @@ def drain_node(ray_address: str, node_id: str | None, timeout_s: float) -> None:
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     if node_id not in nodes:
         raise ConfigError(f"the cluster has no node {node_id}, only {', '.join(nodes)}")
-    if HEAD_NODE in nodes[node_id]:
+    if HEAD_NODE_RESOURCE in nodes[node_id]:
         drain_gateways(timeout_s)
         return
     deadline = time.monotonic() + timeout_s
@@ -52,7 +52,7 @@ def drain_node(ray_address: str, node_id: str | None, timeout_s: float) -> None:
         "--reason-message": "specray drain",
         "--deadline-remaining-seconds": int(timeout_s),
     }
-    command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node"]
+    command = [sys.executable, "-m", CLI_MODULE, "drain-node"]
     subprocess.run([*command, *(f"{flag}={value}" for flag, value in flags.items())], check=True)
     while _serves(node_id) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
@@ -60,4 +60,4 @@ def drain_node(ray_address: str, node_id: str | None, timeout_s: float) -> None:
 
 def _serves(node_id: str) -> bool:
     actors = list_actors(filters=[("node_id", "=", node_id), ("state", "=", "ALIVE")])
-    return any(actor.class_name.startswith(("ServeReplica", "ProxyActor")) for actor in actors)
+    return any(actor.class_name.startswith(SERVE_ACTOR_CLASSES) for actor in actors)

@@ -8,7 +8,7 @@ from functools import partial
 
 from specray.engine.engine import Engine
 from specray.engine.request import Job, Output
-from specray.serve.metrics import Meter
+from specray.serve.metrics import ReplicaMetrics
 
 # Streams together send about this many messages a second; beyond it, they send larger ones.
 _MESSAGES_PER_SECOND = 1000
@@ -25,15 +25,15 @@ class EngineThread:
     """Its methods belong to the event loop. The engine is touched only between its steps."""
 
     def __init__(
-        self, engine: Engine, beat_s: float, on_failure: Callable[[BaseException], None]
+        self, engine: Engine, heartbeat_s: float, on_failure: Callable[[BaseException], None]
     ) -> None:
         self._engine = engine
-        self._beat_s = beat_s
+        self._heartbeat_s = heartbeat_s
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._mailboxes: dict[str, _Mailbox] = {}  # by job id
-        self.meter = Meter()
+        self.metrics = ReplicaMetrics()
         threading.Thread(target=self._run, daemon=True, name="engine").start()
 
     async def generate(self, jobs: list[Job], streams: bool) -> AsyncGenerator[list[Output], None]:
@@ -45,12 +45,12 @@ class EngineThread:
             self._engine.check(job)
         mailbox, unfinished = _Mailbox(streams), {job.id for job in jobs}
         for job in jobs:
-            self.meter.begin(job)
+            self.metrics.begin(job)
             self._mailboxes[job.id] = mailbox
             self._commands.put(partial(self._engine.add, job))
         try:
             while unfinished:
-                beat = self._loop.call_later(self._beat_s, mailbox.ready.set)
+                beat = self._loop.call_later(self._heartbeat_s, mailbox.ready.set)
                 await mailbox.ready.wait()
                 beat.cancel()
                 mailbox.ready.clear()
@@ -59,7 +59,7 @@ class EngineThread:
                 yield outputs
                 if unfinished:
                     await asyncio.sleep(
-                        min(len(self._mailboxes) / _MESSAGES_PER_SECOND, self._beat_s)
+                        min(len(self._mailboxes) / _MESSAGES_PER_SECOND, self._heartbeat_s)
                     )
         finally:
             self.abort(list(unfinished))
@@ -67,7 +67,7 @@ class EngineThread:
     def abort(self, job_ids: list[str]) -> None:
         for job_id in job_ids:
             if self._mailboxes.pop(job_id, None):
-                self.meter.end(job_id, "abort")
+                self.metrics.end(job_id, "abort")
                 self._commands.put(partial(self._engine.abort, job_id))
 
     def _run(self) -> None:
@@ -84,9 +84,9 @@ class EngineThread:
         for output in outputs:
             if mailbox := self._mailboxes.get(output.id):
                 mailbox.outputs.append(output)
-                self.meter.note(output)
+                self.metrics.note(output)
                 if output.finish_reason:
                     del self._mailboxes[output.id]
-                    self.meter.end(output.id, output.finish_reason)
+                    self.metrics.end(output.id, output.finish_reason)
                 if output.finish_reason or mailbox.streams:
                     mailbox.ready.set()

@@ -21,8 +21,8 @@ from specray.config import Profile
 from specray.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from specray.models import hub
 from specray.serve.grpc_methods import GrpcMethods
-from specray.serve.metrics import Page
-from specray.serve.relay import Patience, Relay
+from specray.serve.metrics import MetricsExporter
+from specray.serve.relay import Relay, RetryPolicy
 
 _DRAIN_POLL_S = 0.1
 
@@ -33,7 +33,7 @@ class GatewaySettings(NamedTuple):
     api_key: ApiKey
     max_replicas: int
     max_queued_requests: int
-    patience: Patience
+    retries: RetryPolicy
 
 
 class Gateway(GrpcMethods):
@@ -48,11 +48,11 @@ class Gateway(GrpcMethods):
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
         tokenizer = Tokenizer(hub.fetch_metadata(spec.name, spec.revision))
         self.frontend = Frontend(blueprint, tokenizer, settings.profiles)
-        self._relay = Relay(router, spec.identity, settings.patience)
+        self._relay = Relay(router, spec.identity, settings.retries)
         self._draining = False
         per_replica = blueprint.target.max_num_seqs + settings.max_queued_requests
         self._capacity = Capacity(settings.max_replicas * per_replica)
-        self._page = Page(name)
+        self._exporter = MetricsExporter(name)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self)
@@ -92,7 +92,7 @@ class Gateway(GrpcMethods):
 
     async def metrics(self) -> bytes:
         by_replica = dict(await self._relay.ask_all("metrics"))
-        return self._page.render(by_replica, self._relay.num_resumed)
+        return self._exporter.render(by_replica, self._relay.num_resumed)
 
     async def drain(self) -> None:
         """Refuse new requests, and return when the last has ended. No route leads here."""

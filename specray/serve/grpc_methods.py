@@ -100,7 +100,10 @@ class GrpcMethods(Backend):
 
 @contextmanager
 def _errors(context: Context) -> Iterator[None]:
-    """Serve sends the code only if the call also raises. It logs that, so the cause is left out."""
+    """Sets the call's status, then raises, since Serve sends OK for a call that returns.
+
+    Serve logs what is raised, so that holds no message: a message may quote a prompt.
+    """
     try:
         yield
     except SpecrayError as error:

@@ -6,11 +6,10 @@ import secrets
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import psutil
 
-from specray.serve import loopback
+from specray.serve import loopback, ray_compat
 
 _PRIVACY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the LAN's address
@@ -44,20 +43,16 @@ def prepare_environment() -> None:
 
 
 def local_environment() -> dict[str, str]:
-    # Given a token, Ray writes none into the user's home.
+    # Ray would write a token of its own into the user's home, unless it is given one.
     return _TUNING | dict(os.environ) | _PRIVACY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextlib.contextmanager
 def local_ray(**options: Any) -> Iterator[None]:
     import ray
-    from ray._private.node import Node
 
     try:
-        # The API server asks the clouds' metadata addresses where it is, even with usage stats
-        # off. Serve does without it. On a Ray without this method, the patch raises.
-        with mock.patch.object(Node, "start_api_server"):
-            ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **options)
+        ray_compat.init_local(**options)
         yield
     finally:
         children = psutil.Process().children(recursive=True)

@@ -2,12 +2,13 @@
 
 import ipaddress
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import psutil
 
 from specray.errors import ConfigError
+from specray.serve.ray_compat import AddPort, wrap_grpc_add_port
 
 PUBLIC_ADDRESS = "SPECRAY_GRPC_ADDRESS"  # where the proxy is to listen
 PRIVATE_HOST = "SPECRAY_PRIVATE_HOST"  # where the replicas are to; unset on a real cluster
@@ -16,14 +17,11 @@ HOOK = f"{__name__}.install"
 
 def install() -> None:
     """Runs first in each of Ray's worker processes."""
-    from grpc.aio._server import Server
-
-    for name in ("add_insecure_port", "add_secure_port"):
-        setattr(Server, name, _redirecting(getattr(Server, name)))
+    wrap_grpc_add_port(_redirecting)
 
 
 def check_listeners(processes: Iterable[psutil.Process], public_ports: set[int]) -> None:
-    """Fail closed, should another Ray get past `install` or open ports of its own."""
+    """Raises if a port is exposed, as it may be under a Ray on which `install` has no effect."""
     for process in processes:
         try:
             name, connections = process.name(), process.net_connections("tcp")
@@ -47,7 +45,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _redirecting(add_port: Callable[..., int]) -> Callable[..., int]:
+def _redirecting(add_port: AddPort) -> AddPort:
     def add_redirected_port(server: Any, address: str, *credentials: Any) -> int:
         host, _, port = address.rpartition(":")
         if host in ("[::]", "0.0.0.0"):

@@ -34,7 +34,7 @@ _COUNTERS = {
 
 
 @dataclass(slots=True)
-class _Answer:
+class _JobTimes:
     job: Job
     arrived: float
     first_at: float = 0.0
@@ -42,11 +42,11 @@ class _Answer:
     num_later_tokens: int = 0  # after those of the first step
 
 
-class Meter:
-    """Belongs to the Router's event loop, so that counting takes no time from a step."""
+class ReplicaMetrics:
+    """Counts on the Router's event loop, not the engine's thread, so it slows no step."""
 
     def __init__(self) -> None:
-        self._answers: dict[str, _Answer] = {}  # by job id
+        self._jobs: dict[str, _JobTimes] = {}  # by job id
         self._counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
         self._first_token, self._per_token = (
             Histogram(
@@ -59,19 +59,19 @@ class Meter:
         )
 
     def begin(self, job: Job) -> None:
-        self._answers[job.id] = _Answer(job, time.monotonic())
+        self._jobs[job.id] = _JobTimes(job, time.monotonic())
 
-    def note(self, output: Output) -> None:
-        answer, counts = self._answers[output.id], self._counts
-        profile, answer.last_at = answer.job.speculation.profile, time.monotonic()
-        if answer.first_at:
-            answer.num_later_tokens += len(output.token_ids)
+    def record(self, output: Output) -> None:
+        times, counts = self._jobs[output.id], self._counts
+        profile, times.last_at = times.job.speculation.profile, time.monotonic()
+        if times.first_at:
+            times.num_later_tokens += len(output.token_ids)
         else:
-            answer.first_at = answer.last_at
-            if not answer.job.output_ids:
-                self._first_token.labels(profile).observe(answer.first_at - answer.arrived)
+            times.first_at = times.last_at
+            if not times.job.output_ids:
+                self._first_token.labels(profile).observe(times.first_at - times.arrived)
             for name in ("prompt_tokens", "prefix_cache_queries"):
-                counts[name][profile,] += len(answer.job.prompt_ids)
+                counts[name][profile,] += len(times.job.prompt_ids)
             counts["prefix_cache_hits"][profile,] += output.num_cached
         counts["generation_tokens"][profile,] += len(output.token_ids)
         if output.num_drafted:
@@ -83,11 +83,11 @@ class Meter:
             counts["spec_decode_num_accepted_tokens_per_pos"].update(positions)
 
     def end(self, job_id: str, reason: str) -> None:
-        answer = self._answers.pop(job_id)
-        profile = answer.job.speculation.profile
+        times = self._jobs.pop(job_id)
+        profile = times.job.speculation.profile
         self._counts["request_success"][profile, reason] += 1
-        if answer.num_later_tokens:
-            seconds = (answer.last_at - answer.first_at) / answer.num_later_tokens
+        if times.num_later_tokens:
+            seconds = (times.last_at - times.first_at) / times.num_later_tokens
             self._per_token.labels(profile).observe(seconds)
 
     def collect(
@@ -123,12 +123,12 @@ class Meter:
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
 
 
-class Page:
+class MetricsExporter:
     """Merges the replicas' metrics, and adds the Gateway's own."""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
-        self._most_replicas = 0  # at one time
+        self._most_replicas = 0  # that one scrape has seen
         self._seen: set[str] = set()
         self._families: dict[str, Metric] = {}
 

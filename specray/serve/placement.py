@@ -11,9 +11,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 
-# Without `cpus_per_worker`, processes take turns on the node's cores, and only register a sliver.
-SLIVER = 0.05
-HEAD_NODE = "node:__internal_head__"  # a resource that only the head has
+# What a process reserves without `cpus_per_worker`. It is small, since they then share all cores.
+NOMINAL_CPUS = 0.05
 _WORKER_ENV = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
@@ -53,11 +52,11 @@ class Placement:
         )
 
     def bundles(self) -> list[dict[str, float]]:
-        ranks = [self._resources(1 + self._num_guests(rank)) for rank in range(self.num_ranks)]
-        return [{"CPU": SLIVER}, *ranks]
+        ranks = [self._resources(1 + self._num_drafters_on(rank)) for rank in range(self.num_ranks)]
+        return [{"CPU": NOMINAL_CPUS}, *ranks]
 
     def check(self, cluster: Mapping[str, float]) -> None:
-        """Ray would wait for what is missing, without a word."""
+        """Raises if the cluster is too small, since Ray would wait for resources in silence."""
         outside = 0 if self.drafters_share else self.num_drafters
         replica = self.bundles() + [self._resources(1)] * outside
         for name in ("GPU", "CPU"):
@@ -79,25 +78,27 @@ class Placement:
         )
 
     def rank_options(self, rank: int) -> dict[str, Any]:
-        return self._options(1 / 2 if self._num_guests(rank) else 1, self._in_bundle(rank))
+        return self._options(1 / 2 if self._num_drafters_on(rank) else 1, self._in_bundle(rank))
 
     def drafter_options(self, index: int) -> dict[str, Any]:
         if not self.drafters_share:
             # Outside the group, so that it restarts alone, wherever there is room.
             return self._options(1, "DEFAULT") | {"label_selector": self.draft_labels or None}
         rank = index % self.num_ranks
-        return self._options(math.floor(50 / self._num_guests(rank)) / 100, self._in_bundle(rank))
+        return self._options(
+            math.floor(50 / self._num_drafters_on(rank)) / 100, self._in_bundle(rank)
+        )
 
-    def _num_guests(self, rank: int) -> int:
+    def _num_drafters_on(self, rank: int) -> int:
         return len(range(rank, self.num_drafters, self.num_ranks)) if self.drafters_share else 0
 
     def _resources(self, num_workers: int) -> dict[str, float]:
-        cpus = {"CPU": num_workers * (self.cpus_per_worker or SLIVER)}
+        cpus = {"CPU": num_workers * (self.cpus_per_worker or NOMINAL_CPUS)}
         return cpus | {"GPU": 1} if self.on_gpus else cpus
 
     def _options(self, num_gpus: float, strategy: object) -> dict[str, Any]:
         return {
-            "num_cpus": self.cpus_per_worker or SLIVER,
+            "num_cpus": self.cpus_per_worker or NOMINAL_CPUS,
             "num_gpus": num_gpus if self.on_gpus else 0,
             "scheduling_strategy": strategy,
             "runtime_env": {"env_vars": _WORKER_ENV} if self.on_gpus else None,

@@ -16,10 +16,10 @@ from specray.blueprint import Blueprint
 from specray.engine.request import Job, Output
 from specray.errors import ConfigError, InvalidRequestError, SpecrayError, UnavailableError
 from specray.serve.actors import Process
-from specray.serve.crew import Crew
 from specray.serve.engine_thread import EngineThread
 from specray.serve.placement import Placement
-from specray.serve.watch import BEATS
+from specray.serve.watch import CHECKS_PER_TIMEOUT
+from specray.serve.worker_group import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +34,14 @@ class Router:
         self._model = blueprint.target.model.identity
         self._proposers = blueprint.speculation.proposers
         self._replica = serve.get_replica_context().replica_id.unique_id
-        self._crew = Crew(blueprint, placement, hang_timeout_s)
+        self._group = WorkerGroup(blueprint, placement, hang_timeout_s)
         try:
-            self._engine = await self._crew.start()
+            self._engine = await self._group.start()
         except RayTaskError as error:
             if isinstance(error.cause, ConfigError):
                 raise error.cause from None
             raise
-        self._thread = EngineThread(self._engine, hang_timeout_s / BEATS, self._fail)
+        self._thread = EngineThread(self._engine, hang_timeout_s / CHECKS_PER_TIMEOUT, self._fail)
         self._watcher = asyncio.create_task(self._watch())
 
     async def generate(
@@ -52,7 +52,7 @@ class Router:
             if model != self._model:  # its token ids would mean something else here
                 raise UnavailableError("the model is being replaced; send the request again")
             grammar = jobs[0].sampling.grammar
-            if grammar and (problem := await self._crew.prepare(grammar)):
+            if grammar and (problem := await self._group.prepare(grammar)):
                 raise InvalidRequestError(problem)
             async with aclosing(self._thread.generate(jobs, streams)) as batches:
                 async for outputs in batches:
@@ -65,9 +65,9 @@ class Router:
 
     async def status(self) -> dict[str, Any]:
         scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
-        model, totals = self._crew.draft_model, self._engine.totals
+        model, totals = self._group.draft_model, self._engine.totals
         links = model.links.values() if model else ()
-        members = [(m.role, m.process, m.state) for m in self._crew.members]
+        members = [(m.role, m.process, m.state) for m in self._group.workers]
         return {
             "replica": self._replica,
             "max_model_len": self._engine.max_model_len,
@@ -94,20 +94,20 @@ class Router:
         }
 
     async def metrics(self) -> tuple[str, list[Metric]]:
-        model, drafters = self._crew.draft_model, self._crew.keepers
+        model, drafters = self._group.draft_model, self._group.supervisors
         counters = {
             "draft_ahead_hits": (model.num_hits if model else 0, "Drafts that were ready."),
             "draft_ahead_misses": (model.num_misses if model else 0, "Outcomes not prepared for."),
             "drafter_restarts": (sum(each.num_restarts for each in drafters), "Drafters replaced."),
         }
-        return self._replica, list(self._thread.meter.collect(self._engine, counters))
+        return self._replica, list(self._thread.metrics.collect(self._engine, counters))
 
     async def __del__(self) -> None:
         self._stopping = True
-        self._crew.stop()
+        self._group.stop()
 
     async def _watch(self) -> None:
-        self._die(await self._crew.until_lost())
+        self._die(await self._group.until_lost())
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, ConnectionError):

@@ -1,7 +1,7 @@
 """Notices a process that is alive but does nothing.
 
-Watchers count their own wake-ups rather than the clock. When the whole machine has stood still,
-nobody is then taken for hung.
+Watchers count their own wake-ups instead of reading the clock, so that a pause of the whole
+machine is not mistaken for a hang.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from typing import Any
 
 from specray.serve.channel import Channel
 
-BEATS = 4  # signs of life within one timeout
+CHECKS_PER_TIMEOUT = 4  # pings, heartbeats and checks of progress
 
 
 async def until_closed(channel: Channel[Any, Any]) -> None:
@@ -23,18 +23,22 @@ async def until_stalled(channel: Channel[Any, Any], timeout_s: float, step_s: fl
     """Returns when one plan has taken `timeout_s` longer than `step_s`."""
     waited_s, last = 0.0, None
     while waited_s < timeout_s + step_s:
-        await asyncio.sleep(timeout_s / BEATS)
-        waited_s = waited_s + timeout_s / BEATS if channel.awaited == last is not None else 0.0
+        await asyncio.sleep(timeout_s / CHECKS_PER_TIMEOUT)
+        waited_s = (
+            waited_s + timeout_s / CHECKS_PER_TIMEOUT
+            if channel.awaited == last is not None
+            else 0.0
+        )
         last = channel.awaited
 
 
 async def until_silent(actor: Any, timeout_s: float) -> None:
     """Returns when the actor leaves a ping unanswered. This also covers an idle engine."""
     while True:
-        await asyncio.sleep(timeout_s / BEATS)
+        await asyncio.sleep(timeout_s / CHECKS_PER_TIMEOUT)
         ping = asyncio.ensure_future(actor.ping.remote())
-        for _ in range(BEATS):
-            await asyncio.wait([ping], timeout=timeout_s / BEATS)
+        for _ in range(CHECKS_PER_TIMEOUT):
+            await asyncio.wait([ping], timeout=timeout_s / CHECKS_PER_TIMEOUT)
         if not ping.done() or ping.exception():
             return
 
@@ -50,18 +54,18 @@ async def first_of(causes: Mapping[str, Awaitable[None]]) -> str:
             task.cancel()
 
 
-class Pulse:
-    """The other end of the pings: it acts once they have stopped for `timeout_s`."""
+class PingWatchdog:
+    """Calls `on_silence` once `reset` has not been called for `timeout_s`."""
 
     def __init__(self, timeout_s: float, on_silence: Callable[[], None]) -> None:
         self._num_missed = 0
         threading.Thread(target=self._watch, args=(timeout_s, on_silence), daemon=True).start()
 
-    def beat(self) -> None:
+    def reset(self) -> None:
         self._num_missed = 0
 
     def _watch(self, timeout_s: float, on_silence: Callable[[], None]) -> None:
-        while self._num_missed <= BEATS:
-            time.sleep(timeout_s / BEATS)
+        while self._num_missed <= CHECKS_PER_TIMEOUT:
+            time.sleep(timeout_s / CHECKS_PER_TIMEOUT)
             self._num_missed += 1
         on_silence()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specray.bench import report
-from specray.bench.arm import Reading, Totals
+from specray.bench.arm import RequestTiming, Totals
 from specray.bench.figures import OVERALL, measure, summarise
 from specray.bench.runs import Load, Run
 
@@ -13,11 +13,13 @@ ALONE = Load(concurrency=1)
 
 
 def make_run(task, repeat, decode_s, arm="a"):
-    return Run(arm, ALONE, task, repeat, 9, [Reading(1, 1 + decode_s, 1, 11, 50, 0, 6)], [], None)
+    return Run(
+        arm, ALONE, task, repeat, 9, [RequestTiming(1, 1 + decode_s, 1, 11, 50, 0, 6)], [], None
+    )
 
 
 def test_decoding_starts_after_the_first_chunk_and_end_to_end_does_not():
-    readings = [Reading(2, 4, 3, 23, 100, 40, 12), Reading(1, 1, 1, 1, 30, 0, 1)]
+    readings = [RequestTiming(2, 4, 3, 23, 100, 40, 12), RequestTiming(1, 1, 1, 1, 30, 0, 1)]
     figures = measure(Run("a", ALONE, "t", 0, 6, readings, [], Totals(13, 4.5, 0.5)))
     assert figures == pytest.approx(
         {

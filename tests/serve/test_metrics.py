@@ -9,7 +9,7 @@ import yaml
 from prometheus_client.core import CounterMetricFamily
 
 from specray import SamplingParams, SpeculationParams
-from specray.serve.metrics import Page
+from specray.serve.metrics import MetricsExporter
 
 ROOT = Path(__file__).parents[2]
 SAMPLING = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
@@ -64,9 +64,9 @@ def test_replicas_share_a_family_and_a_new_one_counts_as_a_restart():
     def replicas(*names):
         return {name: [CounterMetricFamily("specray:x", "", 3)] for name in names}
 
-    page = Page('a "model"')
-    page.render(replicas("a", "b"), 0)
-    lines = page.render(replicas("a", "c"), 0).decode().splitlines()
+    exporter = MetricsExporter('a "model"')
+    exporter.render(replicas("a", "b"), 0)
+    lines = exporter.render(replicas("a", "c"), 0).decode().splitlines()
     assert lines.count("# TYPE specray:x_total counter") == 1
     assert r'specray:x_total{model_name="a \"model\"",replica="c"} 3.0' in lines
     assert r'specray:replica_restarts_total{model_name="a \"model\""} 1.0' in lines

@@ -12,7 +12,7 @@ from specray.api.completion import join
 from specray.api.options import Options
 from specray.api.query import Query
 from specray.errors import UnavailableError
-from specray.serve.relay import Patience, Relay
+from specray.serve.relay import Relay, RetryPolicy
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +47,10 @@ class Routers:
             self.engine.abort(job.id)
 
 
-def answer(llm, routers, prompt, sampling, patience, **options):
+def answer(llm, routers, prompt, sampling, retries, **options):
     async def collect():
         generation = llm._frontend.start(Query([(prompt, sampling)], None, Options(**options)))
-        batches = Relay(routers, "", patience).generate(generation, streams=True)
+        batches = Relay(routers, "", retries).generate(generation, streams=True)
         return join([piece async for batch in batches for piece in batch])
 
     return asyncio.run(collect())
@@ -60,7 +60,7 @@ def answer(llm, routers, prompt, sampling, patience, **options):
 def test_a_request_that_is_lost_after_every_step_gives_the_same_text(llm, seed):
     prompt, sampling, options = make_ask(seed)
     routers = Routers(llm._engine, [1] * 1000)
-    resumed = answer(llm, routers, prompt, sampling, Patience(60, 1000, 60), **options)
+    resumed = answer(llm, routers, prompt, sampling, RetryPolicy(60, 1000, 60), **options)
     expected = llm.generate(prompt, sampling, **options)
     assert routers.num_calls > 100
     assert [(c.text, c.token_ids, c.finish_reason) for c in resumed] == [
@@ -71,7 +71,7 @@ def test_a_request_that_is_lost_after_every_step_gives_the_same_text(llm, seed):
 def test_an_echoed_prompt_and_its_logprobs_come_once(llm):
     sampling = SamplingParams(seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
     routers = Routers(llm._engine, [0, 2], dies=False)
-    (resumed,) = answer(llm, routers, "hello", sampling, Patience(0.05, 1, 60), echo=True)
+    (resumed,) = answer(llm, routers, "hello", sampling, RetryPolicy(0.05, 1, 60), echo=True)
     (expected,) = llm.generate("hello", sampling, echo=True)
     assert routers.num_calls == 3
     assert (resumed.text, resumed.logprobs) == (expected.text, expected.logprobs)
@@ -80,12 +80,12 @@ def test_an_echoed_prompt_and_its_logprobs_come_once(llm):
 def test_a_request_that_keeps_killing_replicas_is_given_up(llm):
     routers, endless = Routers(llm._engine, [2] * 100), SamplingParams(ignore_eos=True)
     with pytest.raises(UnavailableError, match="lost its replica 3 time"):
-        answer(llm, routers, "hi", endless, Patience(60, 2, 60))
+        answer(llm, routers, "hi", endless, RetryPolicy(60, 2, 60))
     assert routers.num_calls == 3
 
 
 def test_waiting_for_a_replica_spends_no_retry_but_has_an_end(llm):
     routers = Routers(llm._engine, [0] * 1000, dies=False)
     with pytest.raises(UnavailableError, match="no replica has been ready"):
-        answer(llm, routers, "hi", SamplingParams(), Patience(0.01, 0, 0.5))
+        answer(llm, routers, "hi", SamplingParams(), RetryPolicy(0.01, 0, 0.5))
     assert routers.num_calls > 1

@@ -24,7 +24,7 @@ from specray.api.query import Query
 from specray.errors import InvalidRequestError
 from specray.validation import parse
 
-Asking = pb.GenerateRequest | pb.TokenizeRequest
+PromptRequest = pb.GenerateRequest | pb.TokenizeRequest
 
 
 def read_request(request: pb.GenerateRequest, streams: bool) -> Query:
@@ -42,7 +42,7 @@ def read_request(request: pb.GenerateRequest, streams: bool) -> Query:
     )
 
 
-def read_prompt(request: Asking) -> Prompt:
+def read_prompt(request: PromptRequest) -> Prompt:
     fields = _fields(request)
     given = fields.keys() & {"prompt", "messages", "prompt_token_ids"}
     if len(given) != 1:
@@ -53,7 +53,7 @@ def read_prompt(request: Asking) -> Prompt:
     return prompt
 
 
-def read_options(request: Asking) -> Options:
+def read_options(request: PromptRequest) -> Options:
     fields = _fields(request)
     given = {name: value for name, value in fields.items() if name in Options.model_fields}
     given["tools"] = [

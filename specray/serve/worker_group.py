@@ -12,19 +12,19 @@ from specray.engine.engine import Engine
 from specray.engine.messages import Plan, Verdict
 from specray.engine.profiler import profile_drafter
 from specray.proposers.draft_model import DraftModelProposer
-from specray.serve.actors import Member, Process, TargetWorker, Threads, spawn
+from specray.serve.actors import Process, TargetWorker, ThreadShare, WorkerHandle, spawn
 from specray.serve.channel import Channel
-from specray.serve.keeper import DraftChannel, Keeper
+from specray.serve.drafter_supervisor import DraftChannel, DrafterSupervisor
 from specray.serve.placement import Placement
 from specray.serve.watch import first_of, until_closed, until_silent, until_stalled
 
 logger = logging.getLogger(__name__)
 
 _NUM_COMPILERS = 8  # so that a slow grammar does not hold up the next
-_PATIENCE = 4  # a step may take this many times as long as the largest should
+_STEP_TIME_MARGIN = 4  # times the predicted time of the largest step, before it counts as late
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, blueprint: Blueprint, placement: Placement, hang_timeout_s: float) -> None:
         self._blueprint = blueprint
         self._placement = placement
@@ -33,51 +33,58 @@ class Crew:
         self._tasks: list[asyncio.Task[None]] = []
         threads = {"max_concurrency": _NUM_COMPILERS + 1}  # one is always free for a ping
         self._ranks = [
-            Member("target", spawn(TargetWorker, options | threads, blueprint.target))
+            WorkerHandle("target", spawn(TargetWorker, options | threads, blueprint.target))
             for options in map(placement.rank_options, range(placement.num_ranks))
         ]
-        self.keepers: list[Keeper] = []
+        self.supervisors: list[DrafterSupervisor] = []
         self.draft_model = None
         if draft := blueprint.draft:
             self.draft_model = DraftModelProposer(draft.max_model_len, draft.block_size)
-            self.keepers = [
-                Keeper(draft, placement.drafter_options(i)) for i in range(placement.num_drafters)
+            self.supervisors = [
+                DrafterSupervisor(draft, placement.drafter_options(i))
+                for i in range(placement.num_drafters)
             ]
 
     @property
-    def members(self) -> list[Member]:
-        return [*self._ranks, *(keeper.member for keeper in self.keepers)]
+    def workers(self) -> list[WorkerHandle]:
+        return [*self._ranks, *(supervisor.worker for supervisor in self.supervisors)]
 
     async def start(self) -> Engine:
         blueprint, ranks = self._blueprint, self._ranks
         _, present = await asyncio.gather(self._load_ranks(), self._load_drafters())
-        drafters = [keeper.member for keeper in present]
-        # Only now, when all weights are in place, does free memory mean room for KV.
+        drafters = [supervisor.worker for supervisor in present]
+        # Measured after all weights are loaded, so that the free memory is all for KV.
         rooms = await asyncio.gather(*(each.actor.measure.remote() for each in ranks + drafters))
         num_blocks = blueprint.count_blocks(rooms[: len(ranks)], rooms[len(ranks) :])
         endpoints = await asyncio.gather(*(rank.actor.listen.remote(num_blocks) for rank in ranks))
         self._target: Channel[Plan, list[Verdict]] = Channel(endpoints, list[Verdict])
         channels = [
-            await keeper.connect(room, rooms, num_blocks)
-            for keeper, room in zip(present, rooms[len(ranks) :], strict=True)
+            await supervisor.connect(room, rooms, num_blocks)
+            for supervisor, room in zip(present, rooms[len(ranks) :], strict=True)
         ]
         costs = await asyncio.to_thread(blueprint.profile, self._target, next(iter(channels), None))
-        apart = bool(drafters) and _nodes(ranks).isdisjoint(_nodes(drafters))
+        on_own_nodes = bool(drafters) and _nodes(ranks).isdisjoint(_nodes(drafters))
         self._engine = blueprint.build_engine(
-            num_blocks, costs, self._target, self.draft_model, self._placement.drafts_ahead(apart)
+            num_blocks,
+            costs,
+            self._target,
+            self.draft_model,
+            self._placement.drafts_ahead(on_own_nodes),
         )
         router, timeout_s = ray.get_runtime_context().current_actor, self._hang_timeout_s
-        for index, keeper in enumerate(self.keepers):
-            threads = partial(self._threads, [each.member for each in self.keepers])
-            keeping = keeper.keep(threads, num_blocks, partial(self._attach, index), timeout_s)
-            self._tasks.append(asyncio.create_task(keeping))
+        for index, supervisor in enumerate(self.supervisors):
+            threads = partial(self._threads, [each.worker for each in self.supervisors])
+            supervising = supervisor.supervise(
+                threads, num_blocks, partial(self._attach, index), timeout_s
+            )
+            self._tasks.append(asyncio.create_task(supervising))
         await asyncio.gather(*(rank.actor.watch.remote(router, timeout_s) for rank in ranks))
         for rank in ranks:
             rank.state = "ready"
         return self._engine
 
     async def until_lost(self) -> str:
-        """Returns what has become of a rank."""
+        """Returns when a rank has died or hangs, with the cause."""
         step_s = self._longest_step_s(self._engine.speculator.planner.costs.verify)
         causes = {
             "a rank is gone": until_closed(self._target),
@@ -96,8 +103,8 @@ class Crew:
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for member in self.members:
-            ray.kill(member.actor)
+        for worker in self.workers:
+            ray.kill(worker.actor)
 
     async def _load_ranks(self) -> None:
         ranks, size = self._ranks, len(self._ranks)
@@ -113,28 +120,28 @@ class Crew:
             )
         )
 
-    async def _load_drafters(self) -> list[Keeper]:
-        """Those that the cluster has room for. The others join when it has."""
-        if not self.keepers:
+    async def _load_drafters(self) -> list[DrafterSupervisor]:
+        """Returns the drafters that Ray could place. Their supervisors start the others later."""
+        if not self.supervisors:
             return []
-        locating = [asyncio.create_task(keeper.locate()) for keeper in self.keepers]
-        # One that shares a GPU has its place for certain, and must be counted in that GPU's memory.
+        locating = [asyncio.create_task(supervisor.locate()) for supervisor in self.supervisors]
+        # A drafter on a rank's GPU always has a place, and sizing that GPU's cache needs it loaded.
         timeout_s = None if self._placement.drafters_share else self._hang_timeout_s
         for task in (await asyncio.wait(locating, timeout=timeout_s))[1]:
             logger.warning("The cluster has no room for a drafter yet; serving without it.")
             task.cancel()
-        members = [keeper.member for keeper in self.keepers]
+        workers = [supervisor.worker for supervisor in self.supervisors]
         await asyncio.gather(
-            *(m.actor.load.remote(self._threads(members, m.process)) for m in members if m.process)
+            *(w.actor.load.remote(self._threads(workers, w.process)) for w in workers if w.process)
         )
-        return [keeper for keeper in self.keepers if keeper.member.process]
+        return [supervisor for supervisor in self.supervisors if supervisor.worker.process]
 
-    def _threads(self, members: list[Member], process: Process) -> Threads:
-        """Ranks and drafters take turns, so each kind divides a node's cores among its own."""
-        neighbours = sum(bool(m.process and m.process.node == process.node) for m in members)
+    def _threads(self, workers: list[WorkerHandle], process: Process) -> ThreadShare:
+        """Ranks and drafters never compute at once, so each kind may use all of a node's cores."""
+        num_here = sum(bool(w.process and w.process.node == process.node) for w in workers)
         num_nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
         replicas_here = -(-self._placement.num_replicas // num_nodes)
-        return Threads(self._placement.cpus_per_worker, neighbours * replicas_here)
+        return ThreadShare(self._placement.cpus_per_worker, num_here * replicas_here)
 
     async def _attach(self, index: int, channel: DraftChannel) -> float:
         assert self.draft_model
@@ -148,8 +155,10 @@ class Crew:
 
     def _longest_step_s(self, curve: CostCurve) -> float:
         settings = self._blueprint.target
-        return _PATIENCE * float(curve(settings.max_num_batched_tokens, settings.max_model_len))
+        return _STEP_TIME_MARGIN * float(
+            curve(settings.max_num_batched_tokens, settings.max_model_len)
+        )
 
 
-def _nodes(members: list[Member]) -> set[str]:
-    return {member.process.node for member in members if member.process}
+def _nodes(workers: list[WorkerHandle]) -> set[str]:
+    return {worker.process.node for worker in workers if worker.process}
