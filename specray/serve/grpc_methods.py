@@ -11,9 +11,14 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from specray.api.backend import Backend
 from specray.api.completion import join
+from specray.api.dialects.grpc.convert import (
+    read_options,
+    read_prompt,
+    read_request,
+    write_response,
+)
 from specray.api.limits import check_size
 from specray.api.proto import inference_pb2 as pb
-from specray.api.proto.convert import read_options, read_prompt, read_request, write_response
 from specray.errors import SpecrayError, UnknownModelError
 
 _SERVICE_NAMES = ("", "specray.v1.Inference")
@@ -95,7 +100,10 @@ class GrpcMethods(Backend):
 
 @contextmanager
 def _errors(context: Context) -> Iterator[None]:
-    """Serve sends the code only if the call also raises. It logs that, so the cause is left out."""
+    """Sets the call's status, then raises, since Serve sends OK for a call that returns.
+
+    Serve logs what is raised, so that holds no message: a message may quote a prompt.
+    """
     try:
         yield
     except SpecrayError as error:
