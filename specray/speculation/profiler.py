@@ -61,7 +61,8 @@ def profile_head(target: Executor[Plan, Result], subject: Subject) -> CostCurve:
         orders = [DraftOrder(seq_id, 1) for seq_id in range(size)]
         return target.submit(Plan(orders=orders)).result().draft_s
 
-    target.submit(Plan(admitted=_admissions(len(seq_ids), subject.limits))).result()
+    admitted = [Admission(seq_id, [0, 0], 2, Sampling(), 3, 1) for seq_id in seq_ids]
+    target.submit(Plan(admitted=admitted)).result()
     curve = _profile(draft, len(seq_ids), subject._replace(context_share=0))  # one layer at most
     target.submit(Plan(released=list(seq_ids)))
     return curve

@@ -1,1 +1,1 @@
-"""Runs a model on one device, as the engine's plans say."""
+"""What runs on a device: a rank of the target, or a draft model."""

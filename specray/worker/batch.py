@@ -1,21 +1,22 @@
-"""A step's input as one flat int32 buffer, which reaches the device in one copy."""
+"""A pass's inputs. The host says which entries of which rows; a kernel gathers the rest."""
 
-from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+import torch
 
-from specray_kernels import Ragged
+from specray.worker.staging import Staging
+from specray_kernels import Batch, Ragged, Table
 
 
 class Segment(NamedTuple):
-    """One request's consecutive tokens in a batch."""
+    """One request's share of a pass: consecutive entries of its row of the request table."""
 
-    token_ids: list[int]
-    start: int
-    blocks: "array[int]"
+    row: int
+    offset: int  # of the first, from the row's `num_computed`
+    num_tokens: int
     num_logits: int  # how many of its last tokens need logits
 
 
@@ -25,47 +26,62 @@ class Shape(NamedTuple):
     num_logits: int
 
     @classmethod
-    def of(cls, segments: list[Segment]) -> "Shape":
-        num_tokens = sum(len(segment.token_ids) for segment in segments)
-        return cls(num_tokens, len(segments), sum(segment.num_logits for segment in segments))
-
-    @property
-    def sizes(self) -> list[int]:
-        """Of a batch's fields. The block tables follow them, and have no fixed size."""
-        tokens, requests = self.num_tokens, self.num_requests
-        return [tokens, self.num_logits, tokens, tokens, requests + 1, requests, requests]
+    def of(cls, segments: Sequence[Segment]) -> "Shape":
+        _, _, num_tokens, num_logits = zip(*segments, strict=True)
+        return cls(sum(num_tokens), len(segments), sum(num_logits))
 
 
-class Batch(NamedTuple):
-    token_ids: Tensor  # [T]
-    logit_rows: Tensor  # [R] the tokens whose logits are wanted
-    ragged: Ragged
+class Inputs:
+    """The buffers for passes of one shape. They are reused, and graphs are captured on them."""
 
-    @classmethod
-    def view(cls, buffer: Tensor, shape: Shape) -> "Batch":
-        sizes = shape.sizes
-        token_ids, logit_rows, *rest = buffer.split_with_sizes([*sizes, len(buffer) - sum(sizes)])
-        return cls(token_ids, logit_rows, Ragged(*rest))
+    def __init__(self, shape: Shape, table: Table, groups: Sequence[int], staging: Staging) -> None:
+        self._staging = staging
+        self._num_requests = requests = shape.num_requests
+        tokens, logits = shape.num_tokens, shape.num_logits
 
+        def new(*size: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(size, dtype=dtype, device=staging.device)
 
-def flatten(segments: list[Segment], block_size: int, shape: Shape) -> NDArray[np.int32]:
-    """The buffer for `Batch.view`, padded if `shape` is larger than the segments need."""
-    fields: list[list[int]] = [[], [], [], [], [0], [], []]
-    token_ids, logit_rows, positions, slots, query_starts, context_lens, block_starts = fields
-    block_ids = array("i")
-    for tokens, start, blocks, num_logits in segments:
-        span = range(start, start + len(tokens))
-        token_ids += tokens
-        logit_rows += range(len(token_ids) - num_logits, len(token_ids))
-        positions += span
-        slots += [blocks[at // block_size] * block_size + at % block_size for at in span]
-        query_starts.append(len(token_ids))
-        context_lens.append(span.stop)
-        block_starts.append(len(block_ids))
-        block_ids += blocks
+        self._from_host = new(4 * requests + 2)
+        rows, offsets, *starts = self._from_host.split([requests] * 2 + [requests + 1] * 2)
+        self.batch = batch = Batch(
+            rows=rows,
+            offsets=offsets,
+            query_starts=starts[0],
+            logit_starts=starts[1],
+            token_ids=new(tokens),
+            positions=new(tokens),
+            ancestors=new(tokens, dtype=torch.int64),
+            slots=new(len(groups), tokens),
+            parent_slots=new(len(groups), tokens),
+            context_lens=new(requests),
+            block_starts=new(requests),
+            logit_tokens=new(logits),
+            logit_owners=new(logits),
+            temperature=new(logits, dtype=torch.float32),
+            keys=new(logits, dtype=torch.int64),
+        )
+        self.raggeds = {
+            group: Ragged(
+                positions=batch.positions,
+                slots=batch.slots[index],
+                query_starts=batch.query_starts,
+                context_lens=batch.context_lens,
+                block_starts=batch.block_starts,
+                block_ids=table.block_ids[index].flatten(),
+                ancestors=batch.ancestors,
+                parent_slots=batch.parent_slots[index],
+            )
+            for index, group in enumerate(groups)
+        }
+        self._segments: Sequence[Segment] = ()
 
-    flat = array("i")
-    paddings = (0, 0, 0, -1, len(token_ids), 0, 0)
-    for values, size, padding in zip(fields, shape.sizes, paddings, strict=True):
-        flat.fromlist(values + [padding] * (size - len(values)))
-    return np.frombuffer(flat + block_ids, dtype=np.int32)
+    def load(self, segments: Sequence[Segment]) -> None:
+        """Requests that the shape has room for beyond these are padding."""
+        if segments == self._segments:  # as in most decoding steps
+            return
+        self._segments = segments
+        padding = [Segment(0, 0, 0, 0)] * (self._num_requests - len(segments))
+        rows, offsets, num_tokens, num_logits = zip(*segments, *padding, strict=True)
+        values = [*rows, *offsets, 0, *accumulate(num_tokens), 0, *accumulate(num_logits)]
+        self._staging.upload(np.array(values, np.int32), out=self._from_host)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from specray.errors import InvalidRequestError
 from specray.models.spec import ModelSpec
+from specray.protocol.drafts import Draft
 
 if TYPE_CHECKING:  # only a request with a grammar loads llguidance
     from llguidance import LLMatcher, LLTokenizer
@@ -77,26 +79,28 @@ class Constraint:
         cause = self._matcher.get_error()
         return cause and f"the output's format could not be followed: {cause}"
 
-    def masks(self, draft: list[int]) -> NDArray[np.uint8]:
-        """One bit for each token, at each position of the draft and at the one after it.
+    def masks(self, draft: Draft | None) -> NDArray[np.uint8]:
+        """One bit for each token that may follow: the committed tokens, and then each node.
 
-        Rows after a forbidden token are never used, and allow anything.
+        The rows of a forbidden node and of its descendants are never used, and allow anything.
         """
-        masks = np.full((len(draft) + 1, -(-self._spec.vocab_size // 8)), 0xFF, np.uint8)
-        num_consumed = 0
-        for row, token in zip(masks, [*draft, None], strict=True):
-            bits = self._matcher.compute_bitmask()[: len(row)].ljust(len(row), b"\0")
-            row[:] = np.frombuffer(bits, np.uint8)
-            if (
-                token is None
-                or token in self._spec.eos_ids
-                or not bits[token // 8] >> token % 8 & 1
-            ):
-                break
-            self._matcher.consume_token(token)
-            num_consumed += 1
-        if num_consumed:
-            self._matcher.rollback(num_consumed)
+        token_ids, parents = (draft.token_ids, draft.parent_nodes) if draft else ([], ())
+        masks = np.full((len(token_ids) + 1, -(-self._spec.vocab_size // 8)), 0xFF, np.uint8)
+        children = defaultdict(list)
+        for node, parent in enumerate(parents):
+            children[parent].append(node)
+
+        def visit(node: int) -> None:
+            bits = self._matcher.compute_bitmask()[: masks.shape[1]].ljust(masks.shape[1], b"\0")
+            masks[node + 1] = np.frombuffer(bits, np.uint8)
+            for child in children[node]:
+                token = token_ids[child]
+                if token not in self._spec.eos_ids and bits[token // 8] >> token % 8 & 1:
+                    self._matcher.consume_token(token)
+                    visit(child)
+                    self._matcher.rollback(1)
+
+        visit(-1)
         return masks
 
     def commit(self, token_ids: list[int]) -> list[int]:

@@ -1,22 +1,20 @@
 """CUDA graphs for small steps, where launching each kernel would take longer than running it.
 
-A graph is keyed by its number of tokens alone. Requests, lengths and block tables are data in one
-static buffer, so it serves any mix of decoding, drafts and short prefills.
+A graph is keyed by its number of tokens alone. Requests, lengths and block tables are data, which
+it gathers from the request table, so it serves any mix of decoding, drafts and short prefills.
 """
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from specray.worker.batch import Batch, Segment, Shape, flatten
-from specray.worker.settings import GRAPH_BUCKETS, WorkerSettings
-from specray.worker.staging import Staging
-from specray_kernels import Ragged
+from specray.worker.batch import Inputs, Segment, Shape
+from specray.worker.settings import GRAPH_BUCKETS
 
-Forward = Callable[[Tensor, Tensor, Ragged, list[Tensor]], Tensor]  # as Decoder.forward
+Forward = Callable[[Inputs], Tensor]  # gathers the batch, and returns its logits
 
 
 class Graphs:
@@ -24,52 +22,38 @@ class Graphs:
 
     def __init__(
         self,
-        cache: list[Tensor],
-        settings: WorkerSettings,
-        staging: Staging,
         forward: Forward,
+        new_inputs: Callable[[Shape], Inputs],
         most_tokens: int,
+        most_requests: int,
         num_columns: int,  # of its logits
     ) -> None:
         self._forward = forward
-        self._cache = cache
-        self._staging = staging
-        self._block_size = settings.block_size
-        buckets = GRAPH_BUCKETS[: bisect.bisect_left(GRAPH_BUCKETS, most_tokens) + 1]
-        self._shapes = [Shape(size, min(size, settings.max_num_seqs), size) for size in buckets]
-        self.max_tokens = buckets[-1]
-
-        device, largest = cache[0].device, self._shapes[-1]
-        num_block_ids = largest.num_requests * -(-settings.max_model_len // settings.block_size)
-        self._inputs = torch.zeros(
-            sum(largest.sizes) + num_block_ids, dtype=torch.int32, device=device
-        )
+        self._sizes = GRAPH_BUCKETS[: bisect.bisect_left(GRAPH_BUCKETS, most_tokens) + 1]
+        self.max_tokens = self._sizes[-1]
+        self._inputs = [new_inputs(Shape(n, min(n, most_requests), n)) for n in self._sizes]
+        device = self._inputs[0].batch.rows.device
         self._logits = torch.empty(self.max_tokens, num_columns, device=device)
         # The largest comes first, so that the others fit in the memory that it leaves.
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._replays = {shape: self._capture(shape, pool) for shape in reversed(self._shapes)}
+        self._replays = [self._capture(inputs, pool) for inputs in reversed(self._inputs)][::-1]
 
-    def forward(self, segments: list[Segment], needed: Shape, token_ids: Tensor | None) -> Tensor:
+    def forward(self, segments: Sequence[Segment], needed: Shape) -> tuple[Inputs, Tensor]:
         """The logits are overwritten by the next call."""
-        shape = next(shape for shape in self._shapes if shape.num_tokens >= needed.num_tokens)
-        self._load(segments, shape)
-        if token_ids is not None:
-            self._inputs[: needed.num_tokens] = token_ids
-        self._replays[shape]()
-        return self._logits[: needed.num_logits]
+        index = bisect.bisect_left(self._sizes, needed.num_tokens)
+        self._inputs[index].load(segments)
+        self._replays[index]()
+        return self._inputs[index], self._logits[: needed.num_logits]
 
-    def _load(self, segments: list[Segment], shape: Shape) -> None:
-        flat = flatten(segments, self._block_size, shape)
-        self._staging.upload(flat, out=self._inputs[: len(flat)])
+    def _run(self, inputs: Inputs) -> None:
+        logits = self._forward(inputs)
+        self._logits[: len(logits)] = logits
 
-    def _run(self, batch: Batch) -> None:
-        self._logits[: len(batch.logit_rows)] = self._forward(*batch, self._cache)
-
-    def _capture(self, shape: Shape, pool: object) -> Callable[[], None]:
-        run = partial(self._run, Batch.view(self._inputs, shape))
+    def _capture(self, inputs: Inputs, pool: object) -> Callable[[], None]:
+        """New inputs are all padding, so the caches are left alone."""
+        run = partial(self._run, inputs)
         if pool is None:
             return run
-        self._load([], shape)  # all padding, so the cache is left alone
         run()  # compiling kernels and connecting ranks cannot happen during a capture
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog makes CUDA calls from its own thread, which the default mode forbids.

@@ -5,11 +5,10 @@ import torch
 from specray.errors import ConfigError
 from specray.models import hub
 from specray.models.checkpoint import Checkpoint
-from specray.models.decoder import Decoder
-from specray.models.heads import HEADS
-from specray.models.loader import ShardLoader
+from specray.models.loading import build_model
 from specray.models.parallel import Group
 from specray.worker import resources
+from specray.worker.drafters.heads import build_head
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
 from specray_kernels import select_ops
@@ -22,13 +21,12 @@ def load_runner(
     weights = Checkpoint(hub.fetch_weights(spec, quiet), settings.dtype, spec.scheme)
     _check_fit(settings, settings.count_weight_bytes(weights.dtype.itemsize) // group.size)
     ops = select_ops(torch.device(settings.device), weights.dtype, num_threads)
-    common = ops, group, settings.max_model_len
-    model = Decoder(ShardLoader(spec, weights, *common, settings.quantization))
+    max_len = settings.max_model_len
+    model = build_model(spec, weights, ops, group, max_len, settings.quantization)
     if own := settings.head:
         dtype = str(weights.dtype).removeprefix("torch.")
         weights = Checkpoint(hub.fetch_weights(own, quiet), dtype, own.model.scheme, is_head=True)
-        loader = ShardLoader(own.model, weights, *common, settings.head_quantization)
-        head = HEADS[type(own)](own, loader, model)
+        head = build_head(own, weights, model, max_len, settings.head_quantization)
     return Runner(model, settings, head)
 
 

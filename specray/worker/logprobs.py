@@ -1,14 +1,25 @@
+from collections.abc import Callable
+
 from torch import Tensor
 
-from specray.engine.messages import Logprob
+from specray.protocol.jobs import Logprob
 
 
-def report_logprobs(logprobs: Tensor, tokens: Tensor, num_top: list[int]) -> list[Logprob]:
-    """For each row of [n, V]: its token's log-probability, and that many likeliest tokens."""
+def report_logprobs(
+    logprobs: Tensor, tokens: Tensor, num_top: list[int]
+) -> Callable[[], list[Logprob]]:
+    """For each row of [n, V]: its token's log-probability, and that many likeliest tokens.
+
+    The function that it returns waits for the device, and reads them.
+    """
     own = logprobs.gather(1, tokens[:, None].long())[:, 0]
     top, ids = logprobs.topk(min(max(num_top), logprobs.shape[1]))
-    rows = zip(own.tolist(), ids.tolist(), top.tolist(), num_top, strict=True)
-    return [
-        Logprob(logprob, list(zip(top_ids, top_logprobs, strict=True))[:count])
-        for logprob, top_ids, top_logprobs, count in rows
-    ]
+
+    def read() -> list[Logprob]:
+        rows = zip(own.tolist(), ids.tolist(), top.tolist(), num_top, strict=True)
+        return [
+            Logprob(logprob, list(zip(top_ids, top_logprobs, strict=True))[:count])
+            for logprob, top_ids, top_logprobs, count in rows
+        ]
+
+    return read

@@ -1,118 +1,138 @@
-"""A model with its KV cache: segments in, logits out. Target and drafter each have one."""
+"""A model with its caches and its request table: segments in, logits out.
 
-from array import array
-from functools import partial
+A rank of the target has one, and so has a draft model.
+"""
 
-import numpy as np
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+
 import torch
 from torch import Tensor
 
-from specray.engine.sizing import Room
-from specray.models.decoder import Decoder
-from specray.models.heads.head import Head
+from specray.models.base import Model
+from specray.protocol.caches import RECURRENT, MemoryReport
 from specray.worker import resources
-from specray.worker.batch import Batch, Segment, Shape, flatten
+from specray.worker.batch import Inputs, Segment, Shape
+from specray.worker.caches import Caches
+from specray.worker.drafters.head import Head
 from specray.worker.graphs import Forward, Graphs
+from specray.worker.request_table import RequestTable
 from specray.worker.settings import GRAPH_BUCKETS, WorkerSettings
 from specray.worker.staging import Staging
-from specray_kernels import Ragged
 
-# Sampling holds a few float32 copies of a step's logits at once.
-_LOGIT_COPIES = 3
+_LOGIT_COPIES = 3  # in float32, which sampling holds at once
+_NUM_CACHED_SHAPES = 256
 
 
 class Runner:
-    def __init__(self, model: Decoder, settings: WorkerSettings, head: Head | None = None) -> None:
+    def __init__(self, model: Model, settings: WorkerSettings, head: Head | None = None) -> None:
         self.model = model
+        self.head = head
         self.settings = settings
-        self.staging = Staging(model.ops.device)
-        self.num_blocks = 0
-        self._new_cache = (head or model).new_cache
-        self._cache: list[Tensor] = []  # by layer
-        self._forward: Forward = head.follow if head else model.forward
-        self._stages: list[Forward] = []
+        self.staging = staging = Staging(model.ops.device)
+        specs = [*model.cache_specs, *(head.cache_specs if head else ())]
+        self.caches = Caches(specs, settings.limits, model.ops.activation_dtype, staging)
+        groups = self.caches.groups
+        self.table = RequestTable(settings.limits, groups, model.spec.vocab_size, staging)
+        self.is_recurrent = RECURRENT in groups
+        self.num_blocks: Mapping[int, int] = {}  # by group
+        self._num_own_caches = len(model.cache_specs)
+        self._new_inputs = partial(Inputs, table=self.table.tensors, groups=groups, staging=staging)
+        self._inputs_for = lru_cache(_NUM_CACHED_SHAPES)(self._new_inputs)
+        self._target_pass: Forward = self._run_model
+        self._draft_passes = [self._target_pass]
         if head:
-            self._stages = [partial(head.draft, stage) for stage in range(head.num_stages)]
+            self._draft_passes = [partial(self._run_head, i) for i in range(head.num_stages)]
         self._graphs: dict[Forward, Graphs] = {}
 
-    def measure(self) -> Room:
+    def measure(self) -> MemoryReport:
         """Call this once all workers that share the device have loaded."""
         device = self.model.ops.device
         peak_bytes = self._profile_peak() if device.type == "cuda" else 0
         free_bytes = resources.free_bytes(device, self.settings.memory_fraction)
-        one, two = (sum(part.nbytes for part in self._new_cache(size, 1)) for size in (1, 2))
-        return Room(resources.device_name(device), free_bytes, peak_bytes, two - one)
+        name = resources.device_name(device)
+        return MemoryReport(name, free_bytes, peak_bytes, self.caches.count_block_bytes())
 
-    def allocate(self, num_blocks: int, use_graphs: bool | None = None) -> None:
+    def allocate(self, num_blocks: Mapping[int, int], use_graphs: bool | None = None) -> None:
         """All ranks must call this together: capturing a graph runs their collectives."""
         model, settings = self.model, self.settings
         self.num_blocks = num_blocks
-        self._cache = self._new_cache(num_blocks, settings.block_size)
+        self.caches.allocate(num_blocks)
         if use_graphs is None:
             use_graphs = model.ops.capturable and model.group.capturable
         self._graphs = {}
         if use_graphs:
-            capture = partial(Graphs, self._cache, settings, self.staging)
-            width = len(model.group.share(model.spec.vocab_size))
-            self._graphs[self._forward] = capture(
-                self._forward, settings.max_num_batched_tokens, width
-            )
-            for stage in self._stages:
-                self._graphs[stage] = capture(stage, settings.max_num_seqs, model.spec.vocab_size)
+            num_seqs, vocab_size = settings.max_num_seqs, model.spec.vocab_size
+            sizes = settings.max_num_batched_tokens, num_seqs, len(model.group.share(vocab_size))
+            self._graphs[self._target_pass] = Graphs(self._target_pass, self._new_inputs, *sizes)
+            for stage in self._draft_passes if self.head else ():
+                self._graphs[stage] = Graphs(stage, self._new_inputs, num_seqs, num_seqs, vocab_size)
 
-    def forward(self, segments: list[Segment], token_ids: Tensor | None = None) -> Tensor:
-        """This rank's columns of the wanted logits, good until the next call.
+    def forward(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+        """The gathered batch, and this rank's columns of its logits. Both last until the next pass."""
+        return self._run(self._target_pass, segments)
 
-        `token_ids`, on the device, replaces the segments' own.
-        """
-        return self._run(self._forward, segments, token_ids)
+    def draft(self, depth: int, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+        """All logits for that depth of a draft: from the head, or else from a model on one rank."""
+        return self._run(self._draft_passes[min(depth, len(self._draft_passes) - 1)], segments)
 
-    def draft(self, step: int, segments: list[Segment], token_ids: Tensor | None = None) -> Tensor:
-        """All logits for that token of a draft: from the head, or else from a model on one rank."""
-        stages = self._stages or [self._forward]
-        return self._run(stages[min(step, len(stages) - 1)], segments, token_ids)
+    def commit_states(self, inputs: Inputs, num_kept: Tensor) -> None:
+        """After `forward`: advance the recurrent states by each request's first `num_kept` tokens."""
+        self.model.commit(self.caches.buffers[: self._num_own_caches], inputs.raggeds, num_kept)
 
-    def hidden_states(self, segment: Segment) -> Tensor:
+    def hidden_states(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
         """What the LM head would be given, for each token."""
 
-        def run(token_ids: Tensor, _: Tensor, ragged: Ragged, cache: list[Tensor]) -> Tensor:
-            return self.model.states(token_ids, ragged, cache).normed
+        def run(inputs: Inputs) -> Tensor:
+            self.model.ops.gather(self.table.tensors, inputs.batch)
+            caches = self.caches.buffers[: self._num_own_caches]
+            return self.model.forward(inputs.batch.token_ids, caches, inputs.raggeds).normed
 
-        return self._run(run, [segment], None)
-
-    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
-        """Each pair is a source and a destination."""
-        if pairs:
-            sources, destinations = self.staging.upload(np.array(pairs).T.copy())
-            for layer in self._cache:
-                layer[:, destinations] = layer[:, sources]
+        return self._run(run, segments)
 
     def synchronize(self) -> None:
         if self.model.ops.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _run(self, forward: Forward, segments: list[Segment], token_ids: Tensor | None) -> Tensor:
+    def _run(self, forward: Forward, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+        self.table.flush()
         shape, graphs = Shape.of(segments), self._graphs.get(forward)
         if graphs and shape.num_tokens <= graphs.max_tokens:
-            return graphs.forward(segments, shape, token_ids)
-        buffer = self.staging.upload(flatten(segments, self.settings.block_size, shape))
-        batch = Batch.view(buffer, shape)
-        if token_ids is not None:
-            batch.token_ids.copy_(token_ids)
-        return forward(*batch, self._cache)
+            return graphs.forward(segments, shape)
+        inputs = self._inputs_for(shape)
+        inputs.load(segments)
+        return inputs, forward(inputs)
+
+    def _run_model(self, inputs: Inputs) -> Tensor:
+        model, head, batch, caches = self.model, self.head, inputs.batch, self.caches.buffers
+        model.ops.gather(self.table.tensors, batch)
+        if not head:
+            states = model.forward(batch.token_ids, caches, inputs.raggeds, (), batch.logit_tokens)
+            return model.logits(states.normed)
+        own, heads = caches[: self._num_own_caches], caches[self._num_own_caches :]
+        states = model.forward(batch.token_ids, own, inputs.raggeds, head.taps)
+        head.observe(batch.token_ids, states, heads, inputs.raggeds)
+        return model.logits(states.normed.index_select(0, batch.logit_tokens))
+
+    def _run_head(self, stage: int, inputs: Inputs) -> Tensor:
+        assert self.head
+        self.model.ops.gather(self.table.tensors, inputs.batch)
+        caches = self.caches.buffers[self._num_own_caches :]
+        return self.head.predict(stage, inputs.batch.token_ids, caches, inputs.raggeds)
 
     def _profile_peak(self) -> int:
-        """Run the largest step on a cache of one block, which all its tokens overwrite."""
-        num_tokens = self.settings.max_num_batched_tokens
-        self._cache = self._new_cache(1, self.settings.block_size)
+        """Run the largest step on caches of one block, which all its tokens overwrite."""
+        num_tokens, vocab_size = self.settings.max_num_batched_tokens, self.model.spec.vocab_size
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        self.forward([Segment([0], 0, array("i", [0]), 1)] * num_tokens)
+        self.caches.allocate(dict.fromkeys(self.caches.groups, 1))
+        self.table.tensors.num_tokens[0] = 1
+        self.forward([Segment(0, 0, 1, 1)] * num_tokens)
         self.synchronize()
-        self._cache = []
+        self.caches.buffers = []
         forward = torch.cuda.max_memory_allocated() - before
-        sampling = _LOGIT_COPIES * num_tokens * self.settings.model.vocab_size * 4
+        sampling = _LOGIT_COPIES * num_tokens * vocab_size * 4
         # Graphs keep memory of their own: their activations, and their logits once more.
         graphs = 2 * forward * min(GRAPH_BUCKETS[-1], num_tokens) // num_tokens
-        stage = 2 * self.settings.max_num_seqs * self.settings.model.vocab_size * 4
-        return max(forward, sampling) + graphs + len(self._stages) * stage
+        num_stages = self.head.num_stages if self.head else 0
+        return max(forward, sampling) + graphs + num_stages * 2 * self.settings.max_num_seqs * vocab_size * 4

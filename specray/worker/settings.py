@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 from specray.models.spec import HeadSpec, ModelSpec
+from specray.protocol.caches import Limits
 
 GRAPH_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 
@@ -21,6 +22,11 @@ class WorkerSettings:
     quantization: str | None = None  # at load
     head: HeadSpec | None = None
     head_quantization: str | None = None
+
+    @property
+    def limits(self) -> Limits:
+        sizes = self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens
+        return Limits(self.block_size, *sizes)
 
     def count_weight_bytes(self, float_bytes: int) -> int:
         """Roughly, over all ranks."""

@@ -13,21 +13,27 @@ class Staging:
     """A pinned buffer that a step fills from the front. The device reads it later, in order."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._pinned = torch.empty(0, dtype=torch.uint8)
         self._used = 0
 
     def reset(self) -> None:
-        """Only once the device has finished all earlier steps, which may still read the buffer."""
+        """Start a step. Earlier copies may still read the buffer, so they are waited for."""
+        if self._used and self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # at once, if the last step read a result
         self._used = 0
 
     def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
         host = torch.from_numpy(values)
-        if self._device.type != "cpu":
+        if self.device.type != "cpu":
             host = self._take(host.nbytes).view(host.dtype).view(host.shape).copy_(host)
         if out is None:
-            return host.to(self._device, non_blocking=True)
+            return host.to(self.device, non_blocking=True)
         return out.copy_(host, non_blocking=True)
+
+    def scatter(self, buffer: Tensor, cells: NDArray[Any], values: NDArray[Any]) -> None:
+        """`buffer[cells] = values`, for distinct int64 cells."""
+        buffer.index_copy_(0, self.upload(cells), self.upload(values))
 
     def _take(self, num_bytes: int) -> Tensor:
         start = self._used + -self._used % _ALIGNMENT
@@ -37,6 +43,6 @@ class Staging:
             size = max(2 * self._used, 1 << 20)
             with torch.inference_mode(False):  # it outlives the step
                 self._pinned = torch.empty(
-                    size, dtype=torch.uint8, pin_memory=self._device.type == "cuda"
+                    size, dtype=torch.uint8, pin_memory=self.device.type == "cuda"
                 )
         return self._pinned[start : self._used]

@@ -1,83 +1,169 @@
-"""The draft model at work: it catches up with the committed tokens, then runs ahead of them."""
+"""A draft model on its actor: it catches up with the committed tokens, and then drafts.
 
+Unlike a rank, it manages its own blocks, with the engine's cache manager.
+"""
+
+from collections import abc
+from collections.abc import Callable
+
+import numpy as np
 import torch
 
-from specray.engine.block_pool import BlockPool
-from specray.engine.messages import Draft, DraftOrder, DraftPlan
-from specray.proposers.ahead import draft_ahead
-from specray.proposers.draft_sequence import DraftSequence
-from specray.worker.draft_loop import Work, run_passes
+from specray.engine.block_table import RequestBlocks
+from specray.engine.cache_manager import CacheManager
+from specray.protocol.drafts import MAX_NODES, Draft, DraftOrder
+from specray.protocol.plans import DraftPlan, Result
+from specray.worker.batch import Inputs, Segment
+from specray.worker.drafters.ahead import draft_ahead
+from specray.worker.drafters.chain import ChainDrafter
 from specray.worker.runner import Runner
-from specray.worker.sampler import Sampler
-from specray.worker.warm_up import warm_up
-
-Orders = dict[DraftSequence, DraftOrder]
+from specray.worker.sequence import Sequence
+from specray.worker.warm_up import drafter_warm_up
 
 
-class Drafter:
+class DraftModel(ChainDrafter):
     def __init__(self, runner: Runner) -> None:
-        self.pool = BlockPool(runner.num_blocks, runner.settings.block_size)
-        self.sequences: dict[int, DraftSequence] = {}  # by lease
-        self.runner = runner
-        self._sampler = Sampler(runner.model, runner.staging)
-        warm_up(runner, self._sampler, drafts=True)
+        super().__init__(runner, "draft")
+        self.cache = CacheManager(runner.num_blocks, runner.settings.block_size)
+        self.blocks: dict[int, RequestBlocks] = {}  # by seq_id; without blocks if preempted
+        self._sequences = runner.table.sequences
+        self._guesses: dict[int, abc.Sequence[int]] = {}  # nodes whose KV follows the tokens'
+        for plan in drafter_warm_up(runner):
+            self.execute(plan)
 
     @torch.inference_mode()
-    def execute(self, plan: DraftPlan) -> list[Draft]:
-        for lease in plan.released:
-            self.pool.release(self.sequences.pop(lease).table)
+    def execute(self, plan: DraftPlan) -> Result:
+        table = self.runner.table
+        table.staging.reset()
+        for seq_id in plan.released:
+            self._preempt(seq_id)
+            table.remove(seq_id)
+            del self.blocks[seq_id]
         for admission in plan.admitted:
-            self.sequences[admission.lease] = DraftSequence(admission)
-        orders = {self.sequences[order.lease]: order for order in plan.orders}
-        for sequence, order in orders.items():
-            sequence.commit(order.new_token_ids)
-            if not sequence.table.blocks:
-                sequence.num_computed = self.pool.reuse(sequence.table, sequence.token_ids)
-        # Small gaps go first, so that a long prompt costs no other request its draft.
-        orders = dict(sorted(orders.items(), key=lambda item: item[0].gap))
+            table.add(admission)
+            self.blocks[admission.seq_id] = RequestBlocks(admission.cache_salt, admission.seq_id)
+        for seq_id, token_ids in plan.committed:
+            self._commit(self._sequences[seq_id], token_ids)
+        if plan.num_branches:
+            return Result((), self._draft_ahead(plan.orders, plan.num_branches))
+        return Result((), self.draft(plan.orders)())
 
-        self.runner.staging.reset()
-        drafts = self._ahead(orders, plan.num_branches) if plan.num_branches else self._now(orders)
-        for sequence in orders:
-            self.pool.seal(sequence.table, sequence.token_ids, sequence.num_computed)
-        return drafts
-
-    def _now(self, orders: Orders) -> list[Draft]:
-        """A sequence that the budget leaves behind gets no draft yet."""
-        budget, work = self.runner.settings.max_num_batched_tokens, []
-        for sequence, order in orders.items():
-            self._make_room(sequence, orders)
+    def draft(self, orders: abc.Sequence[DraftOrder]) -> Callable[[], list[Draft]]:
+        """A request that the step's budget leaves behind gets no draft yet."""
+        budget, fitted, num_read = self.runner.settings.max_num_batched_tokens, [], []
+        # Later passes of a recurrent model hold the whole draft, and must fit the budget too.
+        longest = budget // len(orders) if self.runner.is_recurrent and orders else MAX_NODES
+        for sequence, order in self._resident(orders):
+            blocks, count = self.blocks[order.seq_id], min(sequence.num_uncomputed, budget)
+            length = min(order.num_tokens, longest) if count == sequence.num_uncomputed else 0
+            end = sequence.num_computed + count
             # The last draft token needs no slot: nothing is computed from it.
-            room = self.pool.reach(sequence.table) - len(sequence.token_ids) + 1
-            length, num_read = min(order.num_tokens, room), min(sequence.gap, budget)
-            if budget and sequence.grow(self.pool, max(length - 1, 0)):
-                length = length if num_read == sequence.gap else 0
-                span = sequence.num_computed, num_read
-                work.append(Work(sequence, *span, length, order.floors, order.chances))
-                budget -= num_read
-        drafts = run_passes(self.runner, self._sampler, work) if work else []
-        for item in work:
-            self.sequences[item.sequence.lease].num_computed += item.num_read
-        for draft in drafts:
-            self.sequences[draft.lease].guessed = draft.token_ids[:-1]
+            if not self.cache.grow(blocks, end + max(length - 1, 0)):
+                length = min(length, self.cache.capacity(blocks) - end + 1)
+                count *= self.cache.grow(blocks, end + max(length - 1, 0))
+            if count:
+                fitted.append(order if length == order.num_tokens else order._replace(num_tokens=length))
+                num_read.append(count)
+                budget -= count
+        self._apply_blocks()
+        if not fitted:
+            return list
+        read = self._launch(fitted, num_read)
+
+        def finish() -> list[Draft]:
+            drafts = read()
+            for order, count in zip(fitted, num_read, strict=True):
+                self._advance(self._sequences[order.seq_id], count)
+            self._guesses.update((draft.seq_id, draft.token_ids[:-1]) for draft in drafts)
+            return drafts
+
+        return finish
+
+    def _draft_ahead(self, orders: abc.Sequence[DraftOrder], num_branches: int) -> list[Draft]:
+        """The branches are a tree, which a recurrent model cannot compute."""
+        if self.runner.is_recurrent:
+            return []
+        budget = most = self.runner.settings.max_num_batched_tokens
+        fitted = []
+        for sequence, order in self._resident(orders):
+            blocks, end = self.blocks[order.seq_id], len(sequence.token_ids) + len(order.assumed)
+            room = min(MAX_NODES - len(order.assumed), self.cache.capacity(blocks) - end)
+            count = min(num_branches, most // len(orders), room // order.num_tokens)
+            if count > 0 and end - sequence.num_computed <= budget:
+                self.cache.grow(blocks, end + count * order.num_tokens)
+                fitted.append((order, count))
+                budget -= end - sequence.num_computed
+        self._apply_blocks()
+        drafts = draft_ahead(self.runner, self._sampler, fitted) if fitted else []
+        for order, _ in fitted:
+            sequence = self._sequences[order.seq_id]
+            self._advance(sequence, sequence.num_uncomputed)
+            self._guesses[order.seq_id] = order.assumed
         return drafts
 
-    def _ahead(self, orders: Orders, num_branches: int) -> list[Draft]:
-        budget, fitting = self.runner.settings.max_num_batched_tokens, {}
-        for sequence, order in orders.items():
-            num_assumed = len(order.assumed or ())
-            if sequence.gap + num_assumed <= budget and sequence.grow(self.pool, num_assumed):
-                fitting[sequence] = order
-                budget -= sequence.gap + num_assumed
-        if not fitting:
-            return []
-        return draft_ahead(self.runner, self._sampler, self.pool, fitting, num_branches)
+    def _commit(self, sequence: Sequence, token_ids: list[int]) -> None:
+        """Keep the KV of the guesses that came true, but leave one token to get logits from."""
+        guesses = self._guesses.pop(sequence.seq_id, ())
+        for guess, token_id in zip(guesses, token_ids, strict=False):
+            if guess != token_id or self.runner.is_recurrent:
+                break
+            sequence.num_computed += 1
+        self.runner.table.append(sequence, token_ids)
+        sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
 
-    def _make_room(self, sequence: DraftSequence, orders: Orders) -> None:
-        """Preempt sequences that this plan does not name, the newest first."""
-        for other in reversed(self.sequences.values()):
-            if self.pool.reach(sequence.table) >= len(sequence.token_ids):
-                return
-            if other not in orders:
-                self.pool.release(other.table)
-                other.num_computed, other.guessed = 0, []
+    def _advance(self, sequence: Sequence, num_read: int) -> None:
+        sequence.num_computed += num_read
+        self.cache.commit(self.blocks[sequence.seq_id], sequence.token_ids, sequence.num_computed)
+        if self.runner.is_recurrent:  # its state stays before the last token
+            sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
+
+    def _after_reading(self, inputs: Inputs, segments: list[Segment]) -> None:
+        if self.runner.is_recurrent:
+            by_row = {sequence.row: sequence for sequence in self._sequences.values()}
+            num_kept = np.zeros(len(inputs.batch.rows), np.int32)
+            for index, (row, _, num_read, _) in enumerate(segments):
+                num_kept[index] = min(num_read, by_row[row].num_uncomputed - 1)
+            self.runner.commit_states(inputs, self.runner.staging.upload(num_kept))
+
+    def _segment(self, row: int, num_read: int, depth: int) -> Segment:
+        """A recurrent state cannot be rewound, so each pass starts again from the last token."""
+        if self.runner.is_recurrent:
+            return Segment(row, num_read - 1, depth + 1, 1)
+        return Segment(row, num_read + depth - 1, 1, 1)
+
+    def _resident(self, orders: abc.Sequence[DraftOrder]) -> list[tuple[Sequence, DraftOrder]]:
+        """Those that have or can get blocks. The ones with the fewest tokens to read come first, so
+        that a long prompt costs no other request its draft."""
+        resident = []
+        for order in orders:
+            sequence = self._sequences[order.seq_id]
+            if self._make_room(sequence, orders):
+                self.runner.table.write_counts(sequence)
+                resident.append((sequence, order))
+        return sorted(resident, key=lambda pair: pair[0].num_uncomputed)
+
+    def _make_room(self, sequence: Sequence, orders: abc.Sequence[DraftOrder]) -> bool:
+        """If need be, preempt requests that this plan does not name, the newest first."""
+        blocks = self.blocks[sequence.seq_id]
+        budget = self.runner.settings.max_num_batched_tokens
+        while True:
+            if not blocks.num_slots:
+                sequence.num_computed = self.cache.admit(blocks, sequence.token_ids) or 0
+            needed = min(len(sequence.token_ids), sequence.num_computed + budget)
+            if blocks.num_slots and self.cache.grow(blocks, needed):
+                return True
+            named = {order.seq_id for order in orders}
+            others = [i for i, each in self.blocks.items() if each.num_slots and i not in named]
+            if not others:
+                return False
+            self._preempt(others[-1])
+
+    def _preempt(self, seq_id: int) -> None:
+        self.cache.release(self.blocks[seq_id])
+        self._guesses.pop(seq_id, None)
+
+    def _apply_blocks(self) -> None:
+        for update in self.cache.take_updates():
+            self.runner.table.write_blocks(update)
+        if copies := self.cache.take_copies():
+            self.runner.caches.copy_blocks(copies)

@@ -1,0 +1,165 @@
+"""Runs a plan's chunks through the target, and accepts what it agrees with in their drafts.
+
+Every position is sampled, and a kernel follows the draft for as long as it has the sampled tokens.
+That advances the request table, so a head can draft on before the host has read anything.
+"""
+
+from collections import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from specray.protocol.drafts import Distribution, Draft
+from specray.protocol.jobs import Logprob
+from specray.protocol.plans import Admission, Chunk, Verdict
+from specray.worker.batch import Inputs, Segment
+from specray.worker.grammar import Constraint, Grammars
+from specray.worker.logit_rows import LogitRows
+from specray.worker.logprobs import report_logprobs
+from specray.worker.runner import Runner
+from specray.worker.sampler import Sampler
+from specray.worker.sequence import Sequence
+
+
+class _Entry(NamedTuple):
+    """A chunk as it is run. Its logit rows are the scored ones, then one more for each node."""
+
+    chunk: Chunk
+    sequence: Sequence
+    draft: Draft | None
+    num_scored: int  # rows that only give the log-probability of the prompt's next token
+
+
+class Verifier:
+    def __init__(self, runner: Runner) -> None:
+        self.grammars = Grammars(runner.model.spec)
+        self._runner = runner
+        self._sampler = Sampler(runner.model, runner.table)
+        self._constraints: dict[int, Constraint] = {}  # by seq_id, in rank 0 only
+        self._prompt_logprobs: dict[int, list[Logprob]] = {}  # by seq_id, until the first verdict
+
+    def add(self, admission: Admission) -> None:
+        output_ids = admission.token_ids[admission.num_prompt_tokens :]
+        if (grammar := admission.sampling.grammar) and self._runner.model.group.rank == 0:
+            self._constraints[admission.seq_id] = self.grammars.start(grammar, output_ids)
+        if admission.sampling.prompt_logprobs and not output_ids:
+            inherited = [] if admission.forked_from is None else self._prompt_logprobs[admission.forked_from]
+            self._prompt_logprobs[admission.seq_id] = list(inherited)
+
+    def remove(self, seq_id: int) -> None:
+        self._constraints.pop(seq_id, None)
+        self._prompt_logprobs.pop(seq_id, None)
+
+    def verify(self, chunks: abc.Sequence[Chunk]) -> Callable[[], list[Verdict]]:
+        """Launches the work. The function that it returns waits for the device, and reads."""
+        runner, entries, segments = self._runner, [], []
+        for chunk in chunks:
+            sequence = runner.table.sequences[chunk.seq_id]
+            if not sequence.has_ended:
+                draft = self._load_draft(sequence, chunk) if chunk.max_draft_len else None
+                num_nodes, num_scored = len(draft.token_ids) if draft else 0, 0
+                if chunk.seq_id in self._prompt_logprobs:
+                    num_scored = chunk.num_tokens - chunk.samples
+                entries.append(_Entry(chunk, sequence, draft, num_scored))
+                num_logits = num_scored + chunk.samples + num_nodes
+                segments.append(Segment(sequence.row, 0, chunk.num_tokens + num_nodes, num_logits))
+        if not entries:
+            return list
+        inputs, logits = runner.forward(segments)
+        rows = LogitRows([entry.sequence for entry in entries], segments, inputs.batch)
+        sampled, read_logprobs = self._sample(logits, rows, entries)
+        acceptance = runner.model.ops.accept(runner.table.tensors, inputs.batch, sampled)
+        if any(entry.draft and entry.draft.parents for entry in entries):
+            self._move_paths(inputs, acceptance.sources, entries)
+        if runner.is_recurrent:
+            runner.commit_states(inputs, acceptance.num_kept)
+        return lambda: self._read(acceptance.token_ids, read_logprobs(), rows, entries)
+
+    def _load_draft(self, sequence: Sequence, chunk: Chunk) -> Draft | None:
+        """The engine's draft if what it assumes was committed, and else the head's."""
+        room = min(chunk.max_draft_len, sequence.max_len - len(sequence.token_ids) - 1)
+        if room <= 0:
+            return None
+        if draft := chunk.draft and chunk.draft.after(sequence.token_ids):
+            draft = draft.first(room)
+            self._runner.table.write_draft(sequence.row, draft)
+            return draft
+        return sequence.held_draft and sequence.held_draft.first(room)
+
+    def _sample(
+        self, logits: Tensor, rows: LogitRows, entries: list[_Entry]
+    ) -> tuple[Tensor, Callable[[], dict[int, Logprob]]]:
+        """Each row's token, and a function that reads the wanted log-probabilities, by row."""
+        if not len(rows):
+            return logits.new_empty(0, dtype=torch.int32), dict
+        drafted: dict[int, tuple[int, Distribution]] = {}
+        masks: dict[int, NDArray[np.uint8]] = {}
+        if self._constraints or self._runner.settings.rejection:
+            for index, (chunk, _, draft, num_scored) in enumerate(entries):
+                own = rows.of(index)[num_scored:]
+                if draft and draft.distributions:
+                    pairs = zip(draft.token_ids, draft.distributions, strict=True)
+                    drafted.update(zip(own, pairs, strict=False))
+                if own and (constraint := self._constraints.get(chunk.seq_id)):
+                    masks.update(zip(own, constraint.masks(draft), strict=True))
+        wanting = rows.where(lambda sampling: sampling.logprobs is not None)
+        if not wanting:
+            return self._sampler.sample(logits, rows, drafted, masks), dict
+
+        num_top: dict[int, int] = {}  # by row
+        given = []  # for each of those rows, the prompt's next token, or -1 for the sampled one
+        for index in wanting:
+            _, sequence, _, num_scored = entries[index]
+            num_top |= dict.fromkeys(rows.of(index), sequence.sampling.logprobs or 0)
+            first = sequence.num_computed + 1
+            given += sequence.token_ids[first : first + num_scored]
+            given += [-1] * (len(num_top) - len(given))
+        wanted, known = self._runner.staging.upload(np.array([list(num_top), given]))
+        # This comes first, because sampling overwrites the logits.
+        logprobs = self._sampler.gather(logits[wanted]).log_softmax(dim=1)
+        sampled = self._sampler.sample(logits, rows, drafted, masks)
+        tokens = known.where(known >= 0, sampled[wanted])
+        read = report_logprobs(logprobs, tokens, list(num_top.values()))
+        return sampled, lambda: dict(zip(num_top, read(), strict=True))
+
+    def _move_paths(self, inputs: Inputs, sources: Tensor, entries: list[_Entry]) -> None:
+        """A tree's accepted path must end up in the slots that follow the committed tokens."""
+        nodes, end = list[int](), 0
+        for chunk, _, draft, _ in entries:
+            start = end + chunk.num_tokens
+            end = start + (len(draft.token_ids) if draft else 0)
+            nodes += range(start, end) if draft and draft.parents else ()
+        tokens, slots = self._runner.staging.upload(np.array(nodes)), inputs.batch.slots
+        self._runner.caches.move_slots(slots[:, sources[tokens]], slots[:, tokens])
+
+    def _read(
+        self, accepted: Tensor, logprobs: dict[int, Logprob], rows: LogitRows, entries: list[_Entry]
+    ) -> list[Verdict]:
+        if not len(rows):
+            self._runner.synchronize()
+        by_row, verdicts = accepted.tolist(), []
+        for (chunk, sequence, draft, num_scored), start, end in zip(
+            entries, rows.starts, rows.starts[1:], strict=False
+        ):
+            if num_scored:
+                scored = (logprobs[row] for row in range(start, start + num_scored))
+                self._prompt_logprobs[chunk.seq_id] += scored
+            if not chunk.samples:
+                sequence.num_computed += chunk.num_tokens
+                continue
+            token_ids = [token_id for token_id in by_row[start:end] if token_id >= 0]
+            sequence.commit(token_ids)
+            drafted = (len(draft.token_ids), draft.proposer) if draft else (0, "")
+            verdict = Verdict(chunk.seq_id, token_ids, *drafted)
+            if start in logprobs:
+                own = [logprobs[row] for row in range(start, end) if by_row[row] >= 0]
+                of_prompt = self._prompt_logprobs.pop(chunk.seq_id, ())
+                verdict = verdict._replace(logprobs=own, prompt_logprobs=of_prompt)
+            if constraint := self._constraints.get(chunk.seq_id):
+                verdict = verdict._replace(forced=constraint.commit(token_ids), error=constraint.error)
+            verdicts.append(verdict)
+        return verdicts
