@@ -58,6 +58,13 @@ def test_a_draft_may_straddle_two_parts_of_a_split_context(any_ops):
     assert_close(any_ops.attention(qkv, heads, cache, ragged), expected, **CLOSE)
 
 
+@pytest.mark.parametrize("padding", [0, 8], ids=["split", "whole"])
+def test_a_token_before_the_first_position_gets_zeros(any_ops, padding):
+    heads = replace(make_heads(2, 1, 16), first_position=1)
+    qkv, cache, ragged = stored_batch(heads, [Span(0, 1)], 4, padding)
+    assert not any_ops.attention(qkv, heads, cache, ragged)[0].any()
+
+
 def test_other_nodes_do_not_change_one_bit_of_a_nodes_output(any_ops):
     heads = make_heads(2, 1, 16)
     qkv, cache, ragged = stored_batch(heads, [Span(9, 6, (-1, -1, 0, 1, 1))], 4)
