@@ -12,12 +12,12 @@ GROUP_UNIT, MAX_GROUP_SIZE = 16, 256  # a group's size is a multiple of the firs
 
 _FP8_MAX = 448.0
 _NUM_FITS = 2
-_CHUNK_WEIGHTS = 1 << 18  # on a CPU; their float32 copies stay in the cache
+_CHUNK_WEIGHTS = 1 << 18  # quantized at once on a CPU, so that their copies stay in the cache
 
 
 @dataclass(frozen=True, slots=True)
 class Grouping:
-    """Groups lie where they do in the whole matrix, so a shard may begin and end inside one."""
+    """How inputs share scales. A shard keeps the whole matrix's groups, so it may start in one."""
 
     format: str  # a key of BITS
     size: int
@@ -32,7 +32,7 @@ class Quantized:
     num_inputs: int
     codes: Tensor  # [..., outputs, whole groups] uint8; int4 has two in a byte, the low one first
     scales: Tensor  # [..., outputs, groups] float32
-    zeros: Tensor  # the same; whole numbers, or for int4, sixteenths
+    zeros: Tensor  # shaped like `scales`; whole numbers, or for int4, multiples of 1/16
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,14 +111,14 @@ def _to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _to_int8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scales, zeros = _span(groups, 255)
+    scales, zeros = _min_max_scales(groups, 255)
     zeros = zeros.round()
     return _round(groups, scales, zeros, 255).byte(), scales, zeros
 
 
 def _to_int4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With so few levels it pays to fit them to the weights, by least squares."""
-    scales, zeros = _span(groups, 15)
+    """Refines scales and zeros by least squares, since 16 levels leave a large rounding error."""
+    scales, zeros = _min_max_scales(groups, 15)
     mean = groups.mean(2, keepdim=True)
     for _ in range(_NUM_FITS):
         codes = _round(groups, scales, zeros, 15)
@@ -131,7 +131,7 @@ def _to_int4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _round(groups, scales, zeros, 15).byte(), scales, zeros
 
 
-def _span(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def _min_max_scales(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Scales and zeros whose levels just reach each group's extremes."""
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     scales = _round_scales((high - low) / top)
@@ -143,7 +143,7 @@ def _round(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
 
 
 def _round_scales(scales: Tensor) -> Tensor:
-    """So that a header holds them exactly. A group of zeros must not divide by zero."""
+    """Rounds to bfloat16, which a header holds exactly. The minimum avoids a division by zero."""
     return scales.clamp(min=1e-20).bfloat16().float()
 
 

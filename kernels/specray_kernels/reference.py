@@ -22,9 +22,9 @@ class ReferenceOps(Ops):
         self.capturable = False
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        data = self._keep(widen(weight))
+        data = self._to_device(widen(weight))
         return Matrix(
-            data, data.shape[-2], data.shape[-1], bias if bias is None else self._keep(bias)
+            data, data.shape[-2], data.shape[-1], bias if bias is None else self._to_device(bias)
         )
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -158,7 +158,7 @@ class ReferenceOps(Ops):
         certain = torch.zeros_like(target).scatter_(1, token.long(), 1.0)
         logits[rows] = torch.where(accepted, certain, residual).log() * scale
 
-    def _keep(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
 
 

@@ -18,12 +18,12 @@ _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "in
 
 
 class CpuOps(ReferenceOps):
-    def __init__(self, num_threads: int, most: str = "avx512") -> None:
-        """`most` is the highest of LEVELS to use, if the processor has it."""
+    def __init__(self, num_threads: int, max_level: str = "avx512") -> None:
+        """`max_level` is the highest of LEVELS to use, if the processor has it."""
         super().__init__()
-        if most not in LEVELS:
-            raise ValueError(f"the CPU kernels are {', '.join(LEVELS)}, not {most!r}")
-        self._level = min(LEVELS.index(most), native.best_level())
+        if max_level not in LEVELS:
+            raise ValueError(f"the CPU kernels are {', '.join(LEVELS)}, not {max_level!r}")
+        self._level = min(LEVELS.index(max_level), native.best_level())
         self.name = LEVELS[self._level]
         self._arena = Arena()
         native.set_num_threads(num_threads)
@@ -33,7 +33,7 @@ class CpuOps(ReferenceOps):
             data, grouping = pack_codes(weight, self._arena), weight.grouping
         else:
             data, grouping = pack_floats(weight, self._arena), None
-        bias = bias if bias is None else self._keep(bias)
+        bias = bias if bias is None else self._to_device(bias)
         return Matrix(data, weight.shape[-2], weight.shape[-1], bias, grouping)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:

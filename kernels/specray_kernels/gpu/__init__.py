@@ -31,7 +31,7 @@ class TritonOps(ReferenceOps):
             return super().pack(weight, bias)
         codes = weight.codes.to(self.device, copy=True).contiguous()
         headers = weight.headers().to(self.device).mT.contiguous()
-        bias = bias if bias is None else self._keep(bias)
+        bias = bias if bias is None else self._to_device(bias)
         return Matrix(codes, weight.shape[-2], weight.num_inputs, bias, weight.grouping, headers)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:

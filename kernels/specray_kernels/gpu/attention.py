@@ -18,7 +18,7 @@ from specray_kernels.interface import AttentionParams, Ragged
 _TILE_QUERIES = 64
 _MAX_SPLITS = 32
 _MIN_SPLIT_LEN = 128  # a shorter part costs more to merge than it saves
-# A padded batch has far fewer real tiles than its grid has room for, so aim high.
+# This is set high because many of a padded batch's programs have no work and exit at once.
 _PROGRAMS_PER_MULTIPROCESSOR = 16
 
 
@@ -29,7 +29,7 @@ def attend(
     group = heads.num_heads // heads.num_kv_heads
     num_tiles = num_tokens * group // _TILE_QUERIES + num_requests  # at most
     wanted = num_multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // (num_tiles * heads.num_kv_heads)
-    # The parts are float32 copies of the output, which a long prefill cannot afford.
+    # Each split writes a float32 copy of the output, so long prefills get fewer to save memory.
     num_splits = max(1, min(wanted, _MAX_SPLITS, 2048 // num_tokens))
     padded_dim = max(16, triton.next_power_of_2(dim))
 

@@ -1,4 +1,4 @@
-"""The products that cuBLAS cannot do: by quantized weights, by experts, or both."""
+"""Matrix products that cuBLAS lacks: with quantized weights, with experts, or with both."""
 
 import math
 
@@ -14,10 +14,10 @@ from specray_kernels.interface import Matrix
 def multiply(x: Tensor, matrix: Matrix, starts: Tensor | None, dtype: torch.dtype) -> Tensor:
     num_rows, grouping = len(x), matrix.grouping
     num_experts = 1 if starts is None else len(starts) - 1
-    # Few rows are bound by memory, and need narrow tiles to occupy every multiprocessor.
+    # With few rows the product is memory-bound, and narrow tiles keep every multiprocessor busy.
     tile_rows, tile_outputs = (16, 32) if num_rows <= 32 * num_experts else (64, 128)
     num_tiles = triton.cdiv(num_rows, tile_rows) + (0 if starts is None else num_experts)
-    most_inputs = 256 // x.itemsize
+    max_tile_inputs = 256 // x.itemsize
     out = x.new_empty(num_rows, matrix.num_outputs, dtype=dtype)
     _multiply[num_tiles, triton.cdiv(matrix.num_outputs, tile_outputs)](
         out,
@@ -35,7 +35,7 @@ def multiply(x: Tensor, matrix: Matrix, starts: Tensor | None, dtype: torch.dtyp
         NUM_UNUSED=grouping.num_unused if grouping else 0,
         TILE_ROWS=tile_rows,
         TILE_OUTPUTS=tile_outputs,
-        TILE_INPUTS=math.gcd(grouping.size, most_inputs) if grouping else most_inputs,
+        TILE_INPUTS=math.gcd(grouping.size, max_tile_inputs) if grouping else max_tile_inputs,
         num_stages=3,
     )
     return out if matrix.bias is None else out.add_(matrix.bias)
@@ -71,8 +71,8 @@ def _multiply(
 
     rows = (first_row + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    nearest = tl.minimum(outputs, NUM_OUTPUTS - 1)  # so that reading weights needs no mask
-    weights += (expert.to(tl.int64) * NUM_OUTPUTS + nearest)[:, None] * ROW_LEN
+    clamped = tl.minimum(outputs, NUM_OUTPUTS - 1)  # so that reading weights needs no mask
+    weights += (expert.to(tl.int64) * NUM_OUTPUTS + clamped)[:, None] * ROW_LEN
     NUM_GROUPS: tl.constexpr = (NUM_UNUSED + NUM_INPUTS + GROUP_SIZE - 1) // GROUP_SIZE
     sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
     for first in range(0, NUM_UNUSED + NUM_INPUTS, TILE_INPUTS):
@@ -84,7 +84,7 @@ def _multiply(
             sums = tl.dot(inputs, tl.trans(floats), sums, input_precision="ieee")
         else:
             group = expert.to(tl.int64) * NUM_GROUPS + first // GROUP_SIZE
-            header = tl.load(headers + group * NUM_OUTPUTS + nearest)
+            header = tl.load(headers + group * NUM_OUTPUTS + clamped)
             levels, scales = _decode(weights, first, header, FORMAT, TILE_INPUTS)
             products = tl.dot(inputs, tl.trans(levels.to(inputs.dtype)), input_precision="ieee")
             sums += products * scales[None, :]
@@ -94,13 +94,13 @@ def _multiply(
 
 @triton.jit
 def _decode(rows, first, header, FORMAT: tl.constexpr, COUNT: tl.constexpr):
-    """Levels, which any 16-bit float holds exactly, and their scales."""
+    """The unscaled weights, which any 16-bit float holds exactly, and their scales."""
     if FORMAT == "int4":
         pairs = tl.load(rows + first // 2 + tl.arange(0, COUNT // 2)[None, :]).to(tl.int32)
         codes = tl.interleave(pairs & 15, pairs >> 4)
     else:
         codes = tl.load(rows + first + tl.arange(0, COUNT)[None, :]).to(tl.int32)
-    if FORMAT == "fp8":  # by its bits, since an A100 has no such type
+    if FORMAT == "fp8":  # converted by moving its bits, since an A100 has no fp8 type
         bits = ((codes & 128) << 8 | (codes & 127) << 7).to(tl.uint16)
         levels = bits.to(tl.float16, bitcast=True).to(tl.float32)
     else:

@@ -66,7 +66,7 @@ def _silu_mul(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
 
 
-# A batch's fields lie at any offset of one buffer; each new alignment would compile a new kernel.
+# A batch's fields lie at any offset of one buffer, and each new alignment would compile again.
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rope_store(
     qkv,

@@ -11,8 +11,8 @@ from specray_kernels.gpu.jit import jit_unspecialized
 from specray_kernels.gpu.noise import gumbel, uniform
 
 _BLOCK = 4096
-_MAX_RANKED = 8
-_NEVER = tl.constexpr(-float("inf"))
+_USUAL_MAX_COUNT = 8  # `rank` is compiled once for all counts up to this
+_NEG_INF = tl.constexpr(-float("inf"))
 _CERTAIN = tl.constexpr(1e30)  # still finite when divided by the lowest temperature
 
 
@@ -50,7 +50,7 @@ def _find_best(
     _sample[num_rows, num_blocks](
         *candidates, logits, temperature, keys, width, first_id, count, _BLOCK, num_warps=8
     )
-    padded = triton.next_power_of_2(num_blocks * _MAX_RANKED)
+    padded = triton.next_power_of_2(num_blocks * max(count, _USUAL_MAX_COUNT))
     _rank[num_rows,](scores, ids, *candidates, temperature, num_blocks, count, int(rescale), padded)
     return scores, ids
 
@@ -76,7 +76,7 @@ def _take_best(values, indices, last):
     """
     best = tl.max(values)
     index = tl.min(tl.where(values == best, indices, last))
-    return best, index, tl.where(indices == index, _NEVER, values)
+    return best, index, tl.where(indices == index, _NEG_INF, values)
 
 
 @triton.jit(
@@ -85,7 +85,7 @@ def _take_best(values, indices, last):
 def _sample(scores, ids, logits, temperatures, keys, width, first_id, count, BLOCK: tl.constexpr):
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     columns = block * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(logits + row * width + columns, columns < width, _NEVER)
+    values = tl.load(logits + row * width + columns, columns < width, _NEG_INF)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         values = values / temperature + gumbel(tl.load(keys + row), first_id + columns)
@@ -109,7 +109,7 @@ def _rank(
     PADDED: tl.constexpr,
 ):
     row, size, indices = tl.program_id(0).to(tl.int64), num_blocks * count, tl.arange(0, PADDED)
-    values = tl.load(candidate_scores + row * size + indices, indices < size, _NEVER)
+    values = tl.load(candidate_scores + row * size + indices, indices < size, _NEG_INF)
     temperature = tl.load(temperatures + row)
     scale = tl.where((rescale != 0) & (temperature > 0), temperature, 1.0)
     for place in range(count):
@@ -119,21 +119,24 @@ def _rank(
 
 
 @triton.jit
-def _largest(row, width, BLOCK: tl.constexpr):
-    tops = tl.full([BLOCK], _NEVER, tl.float32)
+def _row_max(row, width, BLOCK: tl.constexpr):
+    tops = tl.full([BLOCK], _NEG_INF, tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        tops = tl.maximum(tops, tl.load(row + columns, columns < width, _NEVER))
+        tops = tl.maximum(tops, tl.load(row + columns, columns < width, _NEG_INF))
     return tl.max(tops)
 
 
 @triton.jit
-def _weight_from(row, width, cutoffs, top, temperature, BLOCK: tl.constexpr):
-    """For each cutoff, the weight of the logits from it up; their number, without a temperature."""
+def _mass_above(row, width, cutoffs, top, temperature, BLOCK: tl.constexpr):
+    """For each cutoff, the softmax numerators of the logits that reach it, summed.
+
+    If `temperature` is None, it counts those logits instead.
+    """
     totals = tl.zeros([cutoffs.shape[0], BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = tl.load(row + columns, columns < width, _NEVER)
+        values = tl.load(row + columns, columns < width, _NEG_INF)
         weights = (columns < width).to(tl.float32)
         if temperature is not None:
             weights = tl.exp((values - top) / temperature)
@@ -142,22 +145,22 @@ def _weight_from(row, width, cutoffs, top, temperature, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _reorder(bits):
-    """Floats as integers in the same order, and back."""
+def _flip_negatives(bits):
+    """Turns a float's bits into an integer that sorts as the float does. It is its own inverse."""
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 @triton.jit
 def _find_cutoff(row, width, low, top, temperature, wanted, BLOCK: tl.constexpr):
-    """The highest cutoff from `low` to `top` that keeps the weight `wanted`, two bits a pass."""
-    enough = _reorder(low.to(tl.int32, bitcast=True)).to(tl.int64)
-    highest = _reorder(top.to(tl.int32, bitcast=True)).to(tl.int64)
+    """The highest cutoff in [low, top] that keeps the mass `wanted`. A pass finds two bits."""
+    enough = _flip_negatives(low.to(tl.int32, bitcast=True)).to(tl.int64)
+    highest = _flip_negatives(top.to(tl.int32, bitcast=True)).to(tl.int64)
     for shift in range(30, -2, -2):
         tries = tl.minimum(enough + (tl.arange(0, 4).to(tl.int64) << shift), highest)
-        cutoffs = _reorder(tries.to(tl.int32)).to(tl.float32, bitcast=True)
-        weights = _weight_from(row, width, cutoffs, top, temperature, BLOCK)
+        cutoffs = _flip_negatives(tries.to(tl.int32)).to(tl.float32, bitcast=True)
+        weights = _mass_above(row, width, cutoffs, top, temperature, BLOCK)
         enough = tl.max(tl.where(weights >= wanted, tries, enough))
-    return _reorder(enough.to(tl.int32)).to(tl.float32, bitcast=True)
+    return _flip_negatives(enough.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
@@ -167,18 +170,18 @@ def _truncate(logits, temperatures, top_ks, top_ps, min_ps, width, BLOCK: tl.con
     top_k, top_p, min_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index)
     if (temperature == 0) | ((top_k == 0) & (top_p >= 1) & (min_p == 0)):
         return
-    top, cutoff = _largest(row, width, BLOCK), tl.full([], _NEVER, tl.float32)
+    top, cutoff = _row_max(row, width, BLOCK), tl.full([], _NEG_INF, tl.float32)
     if top_k > 0:
         cutoff = _find_cutoff(row, width, cutoff, top, None, top_k, BLOCK)
     if top_p < 1:
-        kept = _weight_from(row, width, cutoff + tl.zeros([1], tl.float32), top, temperature, BLOCK)
+        kept = _mass_above(row, width, cutoff + tl.zeros([1], tl.float32), top, temperature, BLOCK)
         cutoff = _find_cutoff(row, width, cutoff, top, temperature, top_p * tl.sum(kept), BLOCK)
     if min_p > 0:
         cutoff = tl.maximum(cutoff, top + temperature * tl.log(min_p))
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         values = tl.load(row + columns, columns < width, 0)
-        tl.store(row + columns, tl.where(values < cutoff, _NEVER, values), columns < width)
+        tl.store(row + columns, tl.where(values < cutoff, _NEG_INF, values), columns < width)
 
 
 @triton.jit(
@@ -196,15 +199,15 @@ def _reject(
     PADDED_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Only the draft's own few logits change: elsewhere the residual is the target."""
+    """Rewrites only the logits of `draft_ids`, since elsewhere the residual equals the target."""
     index = tl.program_id(0).to(tl.int64)
     token = tl.load(drafted + index)
     if token < 0:
         return
     row, temperature = logits + index * width, tl.load(temperatures + index)
-    top = _largest(row, width, BLOCK)
+    top = _row_max(row, width, BLOCK)
     total = tl.sum(
-        _weight_from(row, width, tl.full([1], _NEVER, tl.float32), top, temperature, BLOCK)
+        _mass_above(row, width, tl.full([1], _NEG_INF, tl.float32), top, temperature, BLOCK)
     )
 
     entries = tl.arange(0, PADDED_SIZE)
@@ -213,7 +216,7 @@ def _reject(
     target = tl.exp((tl.load(row + ids) - top) / temperature) / total
     threshold = uniform(tl.load(keys + index), entries * 0)
     residual = top + temperature * tl.log(tl.maximum(target - draft, 0.0) * total)
-    # A rejected token stays just above the impossible ones, in case rounding left no residual.
+    # A rejected token keeps a finite logit, so that it is picked if rounding left no residual.
     verdict = tl.where(threshold * draft < target, _CERTAIN, -_CERTAIN)
     tl.debug_barrier()  # every thread must have read the logits before any is overwritten
     tl.store(row + ids, tl.where(ids == token, verdict, residual), draft > 0)

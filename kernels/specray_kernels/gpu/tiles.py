@@ -1,6 +1,7 @@
-"""Shares out ragged runs of rows among programs, each of which takes one tile of one run.
+"""Maps programs to tiles of a ragged batch.
 
-`starts` has each run's first item, and an item has GROUP rows. A grid needs
+A run is a sequence of consecutive items, such as a request's tokens, and `starts` has each run's
+first item. An item has GROUP rows, and each program takes TILE rows of one run. The grid needs
 items * GROUP // TILE + runs programs, whatever the runs' lengths.
 """
 
@@ -10,12 +11,13 @@ import triton.language as tl
 
 @triton.jit
 def first_tile(start, run, GROUP: tl.constexpr, TILE: tl.constexpr):
-    """Each run gets one tile more than its rows fill, which saves a prefix sum."""
+    """A run's first tile. Each run gets a spare tile, so that this needs no prefix sum."""
     return start * GROUP // TILE + run
 
 
 @triton.jit
 def find_run(starts, num_runs, tile, GROUP: tl.constexpr, TILE: tl.constexpr):
+    """The run that a tile belongs to, by binary search."""
     low, high = 0, num_runs
     while high - low > 1:
         middle = (low + high) // 2

@@ -1,5 +1,5 @@
 /* A tile of a product with quantized weights, and staged inputs. Each group's sum is scaled and
- * added to the output in turn, in any tile alike. */
+ * added to the output in order, so the result is the same in any tile. */
 #pragma once
 #include "float_tile.h"
 #include "staging.h"
@@ -45,7 +45,7 @@ INLINE void add_fp8_group(tile_sums totals, const float *x, isize size, const ch
     }
 }
 
-/* A line has 32 bits of codes for each output. With groups of MAX_GROUP_SIZE, sums just fit. */
+/* A line has 32 bits of codes for each output. An int32 sum holds up to MAX_GROUP_SIZE inputs. */
 INLINE void add_integer_group(tile_sums totals, const float *x, isize size, const char *header,
                               isize panel_bytes, int format, int num_rows, int num_panels) {
     const int bits = code_bits(format), per_line = 16 / bits;

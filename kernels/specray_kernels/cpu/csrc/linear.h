@@ -9,7 +9,7 @@
 
 INLINE void multiply_rows(const struct linear *job, isize row, isize panel, isize end, int format,
                           int num_rows) {
-    /* As many independent sums as the registers hold keep the multipliers busy. */
+    /* Independent sums keep the multipliers busy, so take as many as fit in the registers. */
     const int num_panels = num_rows <= 2 || PARTS == 1 ? TILE_PANELS : 1;
     for (; panel < end; panel += num_panels)
         if (format >= FP8) multiply_codes(job, row, panel, format, num_rows, num_panels);
@@ -55,7 +55,7 @@ static void linear(const struct linear *job) {
         panel_bytes = count_groups(job) * group_bytes(job);
     }
     isize num_bytes = split.num_strips * TILE_PANELS * panel_bytes;
-    /* A single tile of rows reads each weight once, and long runs suit the prefetcher. */
+    /* A single tile of rows reuses no weights, so its tasks are longer, which helps prefetching. */
     isize task_bytes = job->num_rows <= TILE_ROWS ? 4 * TASK_BYTES : TASK_BYTES;
     isize num_tasks = ceil_div(num_bytes, task_bytes * pool_size()) * pool_size();
     if (num_bytes * job->num_rows < TASK_BYTES / 4) num_tasks = 1;

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <time.h>
 
-/* Long enough to bridge the Python between two kernels, and short beside a step: target and
- * drafter take turns on the same cores, so whichever is idle has to sleep. */
+/* How long an idle helper spins before it sleeps. This outlasts the Python between two kernels,
+ * but not a step, because the target and the drafter take turns on the same cores. */
 #define SPIN_NANOSECONDS 200000
 
 static struct {
@@ -16,8 +16,8 @@ static struct {
     pthread_mutex_t sleep;
     pthread_cond_t wake;
     int num_threads, num_helpers;
-    /* The job is read only after claiming one of its tasks, and it outlives its last task. So a
-     * helper that the system has put aside between jobs holds up nobody. */
+    /* A helper reads the job only after claiming one of its tasks, and the job lives until its
+     * last task ends. So nobody has to wait for a helper that is descheduled between jobs. */
     task_fn *run;
     const void *job;
     isize num_tasks;
@@ -85,7 +85,7 @@ void pool_run(task_fn *run, const void *job, isize num_tasks) {
     }
     drain();
     for (int64_t start = now(); pool.unfinished;)
-        if (now() - start > SPIN_NANOSECONDS) sched_yield(); /* its helper may need this core */
+        if (now() - start > SPIN_NANOSECONDS) sched_yield(); /* a helper may need this core */
     pthread_mutex_unlock(&pool.owner);
 }
 

@@ -11,5 +11,5 @@ int pool_size(void);
 /* Runs tasks 0 to num_tasks - 1, on the calling thread too, and returns when all are done. */
 void pool_run(task_fn *run, const void *job, isize num_tasks);
 
-/* At least this many floats, which stay the calling thread's until it asks again. */
+/* A buffer of at least this many floats. It belongs to the calling thread until its next call. */
 float *pool_scratch(isize num_floats);

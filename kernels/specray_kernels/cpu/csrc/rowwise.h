@@ -4,7 +4,7 @@
 #include "pool.h"
 #include "vector.h"
 
-/* Handing a few short rows to another core costs more than computing them. */
+/* Small jobs stay on the calling thread, since handing them over costs more than they do. */
 static void for_each_row(task_fn *run, const void *job, isize num_rows, isize width) {
     if (num_rows * width >= 1 << 14) pool_run(run, job, num_rows);
     else for (isize row = 0; row < num_rows; row++) run(job, row);

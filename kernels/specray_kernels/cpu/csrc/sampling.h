@@ -4,25 +4,25 @@
 #include "noise.h"
 #include "rowwise.h"
 
-/* Floats as integers in the same order, and back. */
-INLINE int32_t reorder(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+/* Turns a float's bits into an integer that sorts as the float does. It is its own inverse. */
+INLINE int32_t flip_negatives(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 
-INLINE int32_t rank_of(float x) {
+INLINE int32_t float_to_ordered(float x) {
     int32_t bits;
     __builtin_memcpy(&bits, &x, sizeof bits);
-    return reorder(bits);
+    return flip_negatives(bits);
 }
 
-INLINE float float_at(int32_t rank) {
-    int32_t bits = reorder(rank);
+INLINE float ordered_to_float(int32_t ordered) {
+    int32_t bits = flip_negatives(ordered);
     float x;
     __builtin_memcpy(&x, &bits, sizeof x);
     return x;
 }
 
-/* The weights of the logits from `cutoff` up; their number if there are no weights. */
-INLINE float weight_from(const float *logits, const float *weights, isize width, float cutoff) {
-    double total = 0; /* float32 would lose the long tail beside the head */
+/* Sums the weights of the logits that reach `cutoff`. If `weights` is NULL, it counts them. */
+INLINE float mass_above(const float *logits, const float *weights, isize width, float cutoff) {
+    double total = 0; /* in float32, a large sum would absorb the many small weights */
     for (isize start = 0; start < width; start += 32 * LANES) {
         vec part = splat(0);
         for (isize i = start; i < min(width, start + 32 * LANES); i += LANES) {
@@ -35,16 +35,16 @@ INLINE float weight_from(const float *logits, const float *weights, isize width,
     return total;
 }
 
-/* The highest cutoff from `low` to `high` that keeps the weight `wanted`, by bisection. */
+/* The highest cutoff from `low` to `high` that keeps the mass `wanted`, by bisection. */
 INLINE float find_cutoff(const float *logits, const float *weights, isize width, float low,
                          float high, float wanted) {
-    int64_t enough = rank_of(low), too_high = (int64_t)rank_of(high) + 1;
+    int64_t enough = float_to_ordered(low), too_high = (int64_t)float_to_ordered(high) + 1;
     while (too_high - enough > 1) {
         int64_t middle = enough + (too_high - enough) / 2;
-        if (weight_from(logits, weights, width, float_at(middle)) >= wanted) enough = middle;
+        if (mass_above(logits, weights, width, ordered_to_float(middle)) >= wanted) enough = middle;
         else too_high = middle;
     }
-    return float_at(enough);
+    return ordered_to_float(enough);
 }
 
 static void truncate_row(const void *shared, isize row) {
@@ -55,16 +55,18 @@ static void truncate_row(const void *shared, isize row) {
     float *logits = job->logits + row * width;
     float top = largest(logits, width), cutoff = -__builtin_inff();
 
-    if (job->top_k[row] > 0) cutoff = find_cutoff(logits, NULL, width, cutoff, top, job->top_k[row]);
+    if (job->top_k[row] > 0)
+        cutoff = find_cutoff(logits, NULL, width, cutoff, top, job->top_k[row]);
     if (job->top_p[row] < 1) {
         float *weights = pool_scratch(width + LANES);
         for (isize i = 0; i < width; i += LANES)
             store(weights + i, exponential((load_upto(logits + i, width - i) - top) / temperature));
-        float wanted = job->top_p[row] * weight_from(logits, weights, width, cutoff);
+        float wanted = job->top_p[row] * mass_above(logits, weights, width, cutoff);
         cutoff = find_cutoff(logits, weights, width, cutoff, top, wanted);
     }
     cutoff = __builtin_fmaxf(cutoff, top + temperature * __builtin_logf(job->min_p[row]));
-    for (isize i = 0; i < width; i++) logits[i] = logits[i] < cutoff ? -__builtin_inff() : logits[i];
+    for (isize i = 0; i < width; i++)
+        logits[i] = logits[i] < cutoff ? -__builtin_inff() : logits[i];
 }
 
 static void truncate_logits(const struct truncate *job) {

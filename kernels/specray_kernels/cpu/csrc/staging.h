@@ -13,10 +13,10 @@ INLINE isize count_groups(const struct linear *job) {
  * twice as fast as floats. The error is 2^-16 of the group's largest input. */
 struct __attribute__((may_alias)) levels {
     float scale, negated_sum;
-    int32_t pairs[]; /* those inputs whose codes lie 16 bits apart */
+    int32_t pairs[]; /* two int16 each: the inputs whose codes lie 16 bits apart in a line */
 };
 
-/* In floats. For fp8, inputs are only padded to whole groups. */
+/* The size of one staged group, in floats. For fp8, inputs are only padded to whole groups. */
 INLINE isize staged_group_width(const struct linear *job) {
     return job->format == FP8 ? job->group_size : 2 + job->group_size / 2;
 }
@@ -41,7 +41,7 @@ INLINE void round_group(struct levels *levels, const float *x, isize size, int f
         sums += shifted - rounder;
     }
     levels->scale = top / INT16_MAX;
-    levels->negated_sum = -sum(sums) / (format == INT4 ? 16 : 1); /* in the units of a zero */
+    levels->negated_sum = -sum(sums) / (format == INT4 ? 16 : 1); /* int4 zeros are sixteenths */
 }
 
 /* [num_groups, num_rows, staged_group_width], so that a tile's rows lie together. */
