@@ -1,6 +1,8 @@
 """Heads' logits against slow implementations, and what is refused."""
 
 import pickle
+from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,59 +10,126 @@ from torch.testing import assert_close
 
 from specray import LLM
 from specray.errors import ConfigError
-from specray.worker.batch import Segment
-from specray.worker.loading import load_runner
+from specray.models.checkpoint import Checkpoint
+from specray.models.head_config import find_mtp, read_head
+from specray.protocol.caches import PagedCache
+from specray.worker.drafters.heads import build_head
 from tests.support.heads import (
     KINDS,
     Eagle,
     Glm,
     Medusa,
+    Mimo,
     NormedEagle,
     SpeculatorsEagle,
     hidden_states,
     save_random_pair,
 )
-from tests.support.logits import SCATTERED, settings_for
-from tests.support.ranks import on_ranks
+from tests.support.logits import (
+    MAX_LEN,
+    Chunk,
+    allocate,
+    load_model,
+    make_pass,
+    on_thread_ranks,
+    tiny_spec,
+)
 from tests.support.tiny import GLM, VOCAB_SIZE, edit_json, save_model
 
 TOKENS = torch.randint(VOCAB_SIZE, (36,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def draft_and_verify(runner, use_graphs):
+class Pair:
+    """One rank's shards of a target and its head, with their caches."""
+
+    def __init__(self, specs, group=None, padding=0):
+        target_spec, head_spec = specs
+        weights = Checkpoint(Path(head_spec.name), "float32", is_head=True)
+        self.target = load_model(target_spec, group)
+        self.head = build_head(head_spec, weights, self.target, MAX_LEN)
+        self._target_caches = allocate(self.target.cache_specs)
+        self._caches = allocate(self.head.cache_specs)
+        self._padding = padding
+
+    def observe(self, chunk):
+        specs = [*self.target.cache_specs, *self.head.cache_specs]
+        token_ids, raggeds = make_pass(specs, [chunk], self._padding)
+        states = self.target.forward(token_ids, self._target_caches, raggeds, self.head.taps)
+        self.head.observe(token_ids, states, self._caches, raggeds)
+
+    def predict(self, depth, chunk):
+        token_ids, raggeds = make_pass(self.head.cache_specs, [chunk], self._padding)
+        stage = min(depth, self.head.num_stages - 1)
+        return self.head.predict(stage, token_ids, self._caches, raggeds)[: len(chunk.token_ids)]
+
+
+def read_specs(settings):
+    target, name = tiny_spec(settings["model"]), settings["speculative_model"]
+    return target, read_head(str(name), Path(name), target) if name else find_mtp(target)
+
+
+def draft_and_verify(pair):
     """Yields the known tokens, a draft so far, and the head's logits for its next token."""
-    runner.allocate(16, use_graphs)
-    for part in runner._cache:
-        part.fill_(torch.nan)
     for start, end in [(0, 8), (8, 13)]:
-        runner.forward([Segment(TOKENS[start:end], start, SCATTERED, 0)])
+        pair.observe(Chunk(TOKENS[start:end], start))
     last = 13
     for num_accepted in (0, 3, 1, 0, 2):
         draft = [*TOKENS[last + 1 :][:num_accepted], 7, 8, 9][:3]
         inputs = [TOKENS[last], *draft]
-        for step in range(3):
-            logits = runner.draft(step, [Segment([inputs[step]], last + step, SCATTERED, 1)])
-            yield TOKENS[: last + 1], draft[:step], logits[0].clone()
-        runner.forward([Segment(inputs, last, SCATTERED, 4)])
+        for depth in range(3):
+            logits = pair.predict(depth, Chunk([inputs[depth]], last + depth))
+            yield tuple(TOKENS[: last + 1]), tuple(draft[:depth]), logits[0]
+        pair.observe(Chunk(inputs, last))
         last += num_accepted + 1
 
 
+def slow_logits(target, head):
+    """A function from the known tokens and a draft to the logits of the draft's next token."""
+    states_of = cache(lambda known: hidden_states(target, torch.tensor([known[:-1]])))
+
+    @cache
+    def logits(known, draft):
+        return head(states_of(known), torch.tensor([known[1:] + draft]))[0, -1, :VOCAB_SIZE]
+
+    return logits
+
+
 def check_logits(target, head, settings, sizes):
-    settings = settings_for(settings["model"], speculative_model=settings["speculative_model"])
+    """On two ranks, every pass is padded."""
+    specs, expected = read_specs(settings), slow_logits(target, head)
 
     def run(group):
-        return list(draft_and_verify(load_runner(settings, group, 1), use_graphs=group.size == 2))
+        return list(draft_and_verify(Pair(specs, group, padding=2 if group.size == 2 else 0)))
 
     for size in sizes:
-        for known, draft, logits in (each for rank in on_ranks(size, run) for each in rank):
-            states = hidden_states(target, torch.tensor([known[:-1]]))
-            expected = head(states, torch.tensor([known[1:] + draft]))[0, -1, :VOCAB_SIZE]
-            assert_close(logits, expected, atol=2e-4, rtol=0)
+        for known, draft, logits in (each for rank in on_thread_ranks(size, run) for each in rank):
+            assert_close(logits, expected(known, draft), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, NormedEagle])
 def test_draft_logits_across_rejections_on_one_to_three_ranks(tmp_path, kind):
     check_logits(*save_random_pair(tmp_path, kind), [1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", [Medusa, Eagle, Mimo])
+def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(tmp_path, kind):
+    target, head, settings = save_random_pair(tmp_path, kind)
+    pair, expected = Pair(read_specs(settings)), slow_logits(target, head)
+    pair.observe(Chunk(TOKENS[:9], 0))
+    pair.predict(0, Chunk([TOKENS[9]], 9))
+    children = pair.predict(1, Chunk([7, 8], 10, parents=(-1, -1)))
+    grandchildren = pair.predict(2, Chunk([5, 6], 12, parents=(-1, -1, 1, 0)))
+    paths = [(7,), (8,), (8, 5), (7, 6)]
+    for path, logits in zip(paths, [*children, *grandchildren], strict=True):
+        assert_close(logits, expected(tuple(TOKENS[:10]), path), atol=2e-4, rtol=0)
+
+
+def test_medusa_adds_no_cache_group_to_a_target_with_a_window(tmp_path):
+    *_, settings = save_random_pair(tmp_path, Medusa)
+    edit_json(
+        tmp_path / "target/config.json", model_type="mistral", architectures=None, sliding_window=7
+    )
+    assert Pair(read_specs(settings)).head.cache_specs == (PagedCache(1, 1, 48, 7),)
 
 
 def test_transformers_reads_the_glm_fixture_as_the_oracle_has_it(tmp_path):

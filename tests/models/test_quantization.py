@@ -15,10 +15,8 @@ from specray import LLM, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_DRAFT_MODEL, EngineConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
-from specray.worker.loading import load_runner
 from specray_kernels.quantized import BITS, choose_grouping, quantize
-from tests.support.logits import all_logits, settings_for
-from tests.support.ranks import on_ranks
+from tests.support.logits import all_logits, load_model, on_thread_ranks, tiny_spec
 from tests.support.tiny import GLM, QWEN3_MOE, VOCAB_SIZE, edit_json, load_oracle, save_model
 
 TOKENS = list(range(3, 41))
@@ -35,11 +33,14 @@ SCHEMES = {
 }
 
 
-def check_logits(oracle, folder, tolerance=5e-3, **settings):
-    expected = oracle(torch.tensor([TOKENS])).logits[0, :, :VOCAB_SIZE]
-    settings = settings_for(str(folder), **settings)
+def check_logits(oracle, folder, tolerance=5e-3, quantization=None):
+    spec, expected = tiny_spec(folder), oracle(torch.tensor([TOKENS])).logits[0, :, :VOCAB_SIZE]
+
+    def run(group):
+        return all_logits(load_model(spec, group, quantization), TOKENS)
+
     for size in (1, 2, 3):
-        for logits in on_ranks(size, lambda g: all_logits(load_runner(settings, g, 1), TOKENS)):
+        for logits in on_thread_ranks(size, run):
             assert_close(logits, expected, atol=tolerance, rtol=0)
 
 
@@ -55,13 +56,13 @@ def test_at_load_any_number_of_ranks_runs_the_same_rounded_weights(tmp_path, for
     check_logits(oracle, tmp_path, quantization=format)
 
 
-def test_the_weights_after_a_loud_neuron_get_eight_bits_on_every_rank(tmp_path):
+def test_the_weights_after_an_outlier_neuron_get_eight_bits_on_every_rank(tmp_path):
     model = load_oracle(save_model(tmp_path))
     model.model.layers[1].mlp.up_proj.weight[99] *= 20
     model.save_pretrained(tmp_path)
-    settings = settings_for(str(tmp_path), quantization="int4")
-    for runner in on_ranks(2, lambda group: load_runner(settings, group, 1)):
-        assert [each.mlp.down.grouping.format for each in runner.model._layers] == ["int4", "int8"]
+    spec = tiny_spec(tmp_path)
+    for shard in on_thread_ranks(2, lambda group: load_model(spec, group, "int4")):
+        assert [layer.mlp.down.grouping.format for layer in shard.layers] == ["int4", "int8"]
 
 
 def save_compressed(folder, weights):

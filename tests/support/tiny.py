@@ -1,6 +1,7 @@
 """Tiny random models, saved as publishers save theirs."""
 
 import json
+from contextlib import contextmanager
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -20,6 +21,17 @@ _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
 QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 8, **_EXPERTS}
 GLM = {"model_type": "glm4_moe", "n_routed_experts": 8, "routed_scaling_factor": 2.5, **_EXPERTS}
 GLM |= {"attention_bias": True, "use_qk_norm": True, "head_dim": 16}
+
+
+@contextmanager
+def one_thread():
+    """For tiny tensors, PyTorch's threads cost more than they gain, above all on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def save_tokenizer(folder, swap=None):
