@@ -23,6 +23,9 @@ class Backend(Protocol):
         A refusal is raised before the first piece.
         """
 
+    async def max_model_len(self) -> int:
+        """The most tokens of prompt and answer that the engines really take."""
+
     async def status(self) -> dict[str, Any]:
         """The body of /status. Its `ready` says whether a request can be served."""
 

@@ -40,11 +40,13 @@ def serve(
     )
 
     from specray.serve.local import prepare_environment
+    from specray.serve.ports import address, check_ports
 
     if not settings.ray_address:
+        check_ports(settings)  # before the imports below, which take seconds
         prepare_environment()
     from specray.serve.drain import drain_gateways
-    from specray.serve.launch import address, launch
+    from specray.serve.launch import launch
 
     def report(line: str) -> None:
         _catch_signals()  # again at each stage, since Ray sets a handler of its own as it starts

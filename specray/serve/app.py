@@ -7,7 +7,6 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from specray.api.access import ApiKey
 from specray.blueprint import Blueprint
 from specray.config import ServeConfig
 from specray.errors import ConfigError
@@ -15,7 +14,6 @@ from specray.resolve import resolve
 from specray.serve.gateway import Gateway, GatewaySettings
 from specray.serve.placement import NOMINAL_CPUS, Placement
 from specray.serve.ray_compat import HEAD_NODE_RESOURCE
-from specray.serve.relay import RetryPolicy
 from specray.serve.router import Router
 from specray.serve.routing import PrefixRouter
 from specray.validation import parse
@@ -76,14 +74,7 @@ def bind(
         max_surge_percent=100,  # in an update, the new one is there before the old one goes
         **common,
     )
-    settings = GatewaySettings(
-        config.served_model_name or config.model,
-        config.profiles,
-        ApiKey(config.api_key.get_secret_value() if config.api_key else None),
-        config.max_replicas or config.num_replicas,
-        config.max_queued_requests,
-        RetryPolicy(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s),
-    )
+    settings = GatewaySettings.of(config)
     application: serve.Application = gateway.bind(
         blueprint, settings, router.bind(blueprint, placement, config.hang_timeout_s)
     )

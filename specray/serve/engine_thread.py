@@ -10,11 +10,28 @@ from specray.engine.engine import Engine
 from specray.engine.request import Job, Output
 from specray.serve.metrics import ReplicaMetrics
 
-# Streams together send about this many messages a second; beyond it, they send larger ones.
-_MESSAGES_PER_SECOND = 1000
+_MESSAGE_INTERVAL_S = 0.001  # Serve carries about a thousand messages a second
+_MAX_PAUSE_S = 0.25
 
 
-class _Mailbox:
+class MessagePacer:
+    """Limits the rate of all calls' messages together. A call that pauses sends larger ones."""
+
+    def __init__(self, max_pause_s: float) -> None:
+        self._max_pause_s = max_pause_s
+        self._busy_until = 0.0
+
+    def pause_after_message(self, now: float) -> float:
+        """Counts one message, and returns how long its sender should wait before the next."""
+        backlog_s = max(self._busy_until - now, 0.0)
+        pause_s = min(backlog_s + _MESSAGE_INTERVAL_S, self._max_pause_s)
+        self._busy_until = now + pause_s
+        return pause_s
+
+
+class _OutputBuffer:
+    """The outputs of one call's jobs that have not been sent yet."""
+
     def __init__(self, streams: bool) -> None:
         self.streams = streams
         self.outputs: list[Output] = []
@@ -32,43 +49,53 @@ class EngineThread:
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._mailboxes: dict[str, _Mailbox] = {}  # by job id
+        self._buffers: dict[str, _OutputBuffer] = {}  # by job id
+        self._pacer = MessagePacer(min(_MAX_PAUSE_S, heartbeat_s))
         self.metrics = ReplicaMetrics()
         threading.Thread(target=self._run, daemon=True, name="engine").start()
 
     async def generate(self, jobs: list[Job], streams: bool) -> AsyncGenerator[list[Output], None]:
-        """Without `streams`, it yields when a job ends.
+        """Yields the jobs' new outputs; without `streams`, only when a job ends.
 
-        Either way it yields at least once a beat, if only nothing: silence means a hang.
+        It yields an empty list after `heartbeat_s` without any, since the Gateway takes silence
+        for a hang.
         """
         for job in jobs:
             self._engine.check(job)
-        mailbox, unfinished = _Mailbox(streams), {job.id for job in jobs}
+        buffer, unfinished = _OutputBuffer(streams), {job.id for job in jobs}
         for job in jobs:
             self.metrics.begin(job)
-            self._mailboxes[job.id] = mailbox
-            self._commands.put(partial(self._engine.add, job))
+            self._buffers[job.id] = buffer
+        # One command, so that no step runs between two of the jobs.
+        self._commands.put(partial(self._add, jobs))
         try:
             while unfinished:
-                beat = self._loop.call_later(self._heartbeat_s, mailbox.ready.set)
-                await mailbox.ready.wait()
-                beat.cancel()
-                mailbox.ready.clear()
-                outputs, mailbox.outputs = mailbox.outputs, []
+                heartbeat = self._loop.call_later(self._heartbeat_s, buffer.ready.set)
+                await buffer.ready.wait()
+                heartbeat.cancel()
+                buffer.ready.clear()
+                outputs, buffer.outputs = buffer.outputs, []
                 unfinished -= {output.id for output in outputs if output.finish_reason}
                 yield outputs
-                if unfinished:
-                    await asyncio.sleep(
-                        min(len(self._mailboxes) / _MESSAGES_PER_SECOND, self._heartbeat_s)
-                    )
+                if outputs and unfinished:
+                    await asyncio.sleep(self._pacer.pause_after_message(self._loop.time()))
         finally:
             self.abort(list(unfinished))
 
     def abort(self, job_ids: list[str]) -> None:
+        running = [job_id for job_id in job_ids if self._buffers.pop(job_id, None)]
+        for job_id in running:
+            self.metrics.end(job_id, "abort")
+        if running:
+            self._commands.put(partial(self._abort, running))
+
+    def _add(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._engine.add(job)
+
+    def _abort(self, job_ids: list[str]) -> None:
         for job_id in job_ids:
-            if self._mailboxes.pop(job_id, None):
-                self.metrics.end(job_id, "abort")
-                self._commands.put(partial(self._engine.abort, job_id))
+            self._engine.abort(job_id)
 
     def _run(self) -> None:
         try:
@@ -82,11 +109,11 @@ class EngineThread:
 
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
-            if mailbox := self._mailboxes.get(output.id):
-                mailbox.outputs.append(output)
-                self.metrics.note(output)
+            if buffer := self._buffers.get(output.id):
+                buffer.outputs.append(output)
+                self.metrics.record(output)
                 if output.finish_reason:
-                    del self._mailboxes[output.id]
+                    del self._buffers[output.id]
                     self.metrics.end(output.id, output.finish_reason)
-                if output.finish_reason or mailbox.streams:
-                    mailbox.ready.set()
+                if output.finish_reason or buffer.streams:
+                    buffer.ready.set()

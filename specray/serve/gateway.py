@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from time import monotonic
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI
@@ -17,7 +18,7 @@ from specray.api.limits import MAX_CHOICES
 from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.blueprint import Blueprint
-from specray.config import Profile
+from specray.config import Profile, ServeConfig
 from specray.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from specray.models import hub
 from specray.serve.grpc_methods import GrpcMethods
@@ -25,6 +26,8 @@ from specray.serve.metrics import MetricsExporter
 from specray.serve.relay import Relay, RetryPolicy
 
 _DRAIN_POLL_S = 0.1
+_LIMIT_TTL_S = 5.0  # how long the replicas' max_model_len is remembered
+_LIMIT_TIMEOUT_S = 1.0
 
 
 class GatewaySettings(NamedTuple):
@@ -34,6 +37,17 @@ class GatewaySettings(NamedTuple):
     max_replicas: int
     max_queued_requests: int
     retries: RetryPolicy
+
+    @classmethod
+    def of(cls, config: ServeConfig) -> "GatewaySettings":
+        return cls(
+            config.served_model_name or config.model,
+            config.profiles,
+            ApiKey(config.api_key.get_secret_value() if config.api_key else None),
+            config.max_replicas or config.num_replicas,
+            config.max_queued_requests,
+            RetryPolicy(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s),
+        )
 
 
 class Gateway(GrpcMethods):
@@ -50,6 +64,7 @@ class Gateway(GrpcMethods):
         self.frontend = Frontend(blueprint, tokenizer, settings.profiles)
         self._relay = Relay(router, spec.identity, settings.retries)
         self._draining = False
+        self._max_model_len, self._limit_expires = self.frontend.max_model_len, 0.0
         per_replica = blueprint.target.max_num_seqs + settings.max_queued_requests
         self._capacity = Capacity(settings.max_replicas * per_replica)
         self._exporter = MetricsExporter(name)
@@ -77,6 +92,17 @@ class Gateway(GrpcMethods):
             async with aclosing(self._relay.generate(generation, query.streams)) as batches:
                 async for batch in batches:
                     yield batch
+
+    async def max_model_len(self) -> int:
+        """The least of the replicas' limits, which their caches may put below the configured one.
+
+        While no replica answers, it is the last limit known.
+        """
+        if monotonic() >= self._limit_expires and (
+            limits := await self._relay.ask_all("max_model_len", timeout_s=_LIMIT_TIMEOUT_S)
+        ):
+            self._max_model_len, self._limit_expires = min(limits), monotonic() + _LIMIT_TTL_S
+        return self._max_model_len
 
     async def status(self) -> dict[str, Any]:
         replicas = await self._relay.ask_all("status")

@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import re
-import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from specray.models import hub
 from specray.serve import loopback
 from specray.serve.app import bind, make_blueprint
 from specray.serve.local import local_ray
+from specray.serve.ports import address
 
 _APP_NAME = "specray"
 _SERVICERS = ["specray.serve.proxy.add_servicers"]
@@ -40,7 +40,6 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
             stack.enter_context(_joined_ray(config.ray_address, **options))
             blueprint = make_blueprint(config, "GPU" in ray.cluster_resources())
         else:
-            _check_ports(config)
             blueprint = make_blueprint(config, torch.cuda.is_available())
             target, draft = blueprint.target, blueprint.draft
             for source in filter(None, [target.model, target.head, draft.model if draft else None]):
@@ -55,23 +54,6 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
             public = set() if loopback.is_loopback(config.host) else {config.port, config.grpc_port}
             loopback.check_listeners(psutil.Process().children(recursive=True), public)
         yield
-
-
-def address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _check_ports(config: CommandConfig) -> None:
-    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-    with contextlib.ExitStack() as stack:
-        for flag, port in [("--port", config.port), ("--grpc-port", config.grpc_port)]:
-            try:
-                stack.enter_context(socket.create_server((config.host, port), family=family))
-            except OSError as error:
-                raise ConfigError(
-                    f"cannot listen on {address(config.host, port)}; choose another {flag} or "
-                    f"--host: {error.strerror}"
-                ) from None
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from specray.proposers.draft_model import DraftModelProposer
 from specray.serve.actors import Process, TargetWorker, ThreadShare, WorkerHandle, spawn
 from specray.serve.channel import Channel
 from specray.serve.drafter_supervisor import DraftChannel, DrafterSupervisor
+from specray.serve.engine_service import ProcessStatus
 from specray.serve.placement import Placement
 from specray.serve.watch import first_of, until_closed, until_silent, until_stalled
 
@@ -48,6 +49,17 @@ class WorkerGroup:
     @property
     def workers(self) -> list[WorkerHandle]:
         return [*self._ranks, *(supervisor.worker for supervisor in self.supervisors)]
+
+    @property
+    def num_drafter_restarts(self) -> int:
+        return sum(supervisor.num_restarts for supervisor in self.supervisors)
+
+    def processes(self) -> list[ProcessStatus]:
+        statuses = [ProcessStatus("router", *Process.current(), "ready")]
+        for worker in self.workers:
+            node, pid = worker.process or (None, None)
+            statuses.append(ProcessStatus(worker.role, node, pid, worker.state))
+        return statuses
 
     async def start(self) -> Engine:
         blueprint, ranks = self._blueprint, self._ranks

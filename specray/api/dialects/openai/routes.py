@@ -91,7 +91,7 @@ def _guarded_routes(backend: Backend) -> APIRouter:
     @routes.get("/v1/models")
     async def models() -> Response:
         common = {"object": "model", "created": started, "owned_by": "specray"}
-        common["max_model_len"] = frontend.max_model_len
+        common["max_model_len"] = await backend.max_model_len()
         data = [{"id": name, **common} for name in backend.model_names]
         return JSONResponse({"object": "list", "data": data})
 
@@ -109,7 +109,7 @@ def _guarded_routes(backend: Backend) -> APIRouter:
         tokens = await asyncio.to_thread(
             frontend.tokenize, prompt, options, body.add_special_tokens
         )
-        limit = frontend.max_model_len
+        limit = await backend.max_model_len()
         return JSONResponse({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
     @routes.post("/detokenize")

@@ -1,0 +1,33 @@
+"""An engine in this process, for a replica without Ray. The serving tests' only reach into LLM."""
+
+import asyncio
+import os
+
+from specray import LLM
+from specray.config import EngineConfig
+from specray.errors import SpecrayError
+from specray.serve.engine_service import ProcessStatus
+
+
+class LocalWorkers:
+    """What a WorkerGroup is to the Router, with the rank and the drafter in this process."""
+
+    num_drafter_restarts = 0
+
+    def __init__(self, config):
+        given = config.model_dump(include=set(EngineConfig.model_fields), exclude_unset=True)
+        self.llm = LLM(**given)
+        self.engine = self.llm._engine
+        self.frontend = self.llm._frontend
+        drafters = self.engine.speculator.drafters
+        self.draft_model = drafters and drafters.proposer
+
+    def processes(self):
+        return [ProcessStatus("router", "here", os.getpid(), "ready")]
+
+    async def prepare(self, grammar):
+        try:
+            await asyncio.to_thread(self.llm._target.grammars.prepare, grammar)
+        except SpecrayError as error:
+            return error.brief
+        return None
