@@ -22,7 +22,7 @@ from benchmarks.harness import PLAIN, Chat, Served, read_spec_bench, serving
 from specray import Client, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_DRAFT_MODEL
 from specray.models import hub
-from specray.models.families import read_spec
+from specray.models.config import read_spec
 
 VERIFIED = "spec_decode_num_draft_tokens_total"
 AUTO = SpeculationParams()

@@ -15,9 +15,15 @@ from statistics import median
 import torch
 
 from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY, make_runner
-from specray.engine.messages import Admission, Chunk, Draft, DraftOrder, DraftPlan, Plan, Sampling
+from specray.protocol.plans import Admission
+from specray.protocol.plans import Chunk
+from specray.protocol.drafts import Draft
+from specray.protocol.drafts import DraftOrder
+from specray.protocol.plans import DraftPlan
+from specray.protocol.plans import Plan
+from specray.protocol.jobs import Sampling
 from specray.models.spec import ModelSpec
-from specray.proposers.drafter import Drafter
+from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.runner import Runner
 from specray.worker.target import Target
 from specray_kernels import select_ops
@@ -79,7 +85,7 @@ def time_target(runner: Runner, size: int, sampling: Sampling) -> tuple[float, f
 
 def time_drafter(runner: Runner, size: int, sampling: Sampling) -> float:
     """One of a draft's K steps."""
-    drafter = Drafter(runner)
+    drafter = DraftModel(runner)
     for admission in admissions(size, sampling):
         drafter.execute(DraftPlan([], [admission], [DraftOrder(admission.lease, [], 0)]))
     plan = DraftPlan([], [], [DraftOrder(i, [], K) for i in range(size)])

@@ -12,15 +12,19 @@ from statistics import median
 from typing import Any
 
 from specray.engine.block_pool import BlockPool
-from specray.engine.costs import CostCurve, Costs
+from specray.speculation.costs import CostCurve, Costs
 from specray.engine.engine import Engine
-from specray.engine.messages import Draft, DraftPlan, Plan, Verdict
-from specray.engine.planner import Planner
-from specray.engine.request import Job, Speculation
+from specray.protocol.drafts import Draft
+from specray.protocol.plans import DraftPlan
+from specray.protocol.plans import Plan
+from specray.protocol.plans import Verdict
+from specray.speculation.planner import Planner
+from specray.protocol.jobs import Job
+from specray.protocol.jobs import Speculation
 from specray.engine.scheduler import Scheduler
 from specray.engine.speculator import Drafters, Speculator
-from specray.proposers.draft_model import DraftModelProposer
-from specray.proposers.lookup import LookupProposer
+from specray.speculation.proposers.draft_model import DraftModelClient
+from specray.speculation.proposers.lookup import LookupProposer
 from specray.serve.channel import Channel, Endpoint, Listener
 from specray.serve.local import local_ray, prepare_environment
 
@@ -85,7 +89,7 @@ def milliseconds(step: Any) -> str:
 
 
 def make_engine(target: Any, drafter: Any, num_requests: int) -> Engine:
-    draft_model = DraftModelProposer(MAX_LEN, 16)
+    draft_model = DraftModelClient(MAX_LEN, 16)
     draft_model.attach(0, drafter)
     # The planner has to believe in a model worth drafting for.
     costs = Costs(Assumed([1, 256], [0.02, 0.025]), Assumed([1, 256], [0.001, 0.002]))

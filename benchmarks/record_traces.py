@@ -12,7 +12,10 @@ from pathlib import Path
 from benchmarks.harness import read_spec_bench
 from specray import LLM, SamplingParams
 from specray.api.options import Options
-from specray.engine.messages import Admission, DraftOrder, DraftPlan, Sampling
+from specray.protocol.plans import Admission
+from specray.protocol.drafts import DraftOrder
+from specray.protocol.plans import DraftPlan
+from specray.protocol.jobs import Sampling
 
 TRACES = Path(__file__).with_name("traces.json")
 

@@ -14,16 +14,20 @@ from pathlib import Path
 
 from benchmarks.synthetic import LLAMA_1B, LLAMA_70B
 from specray.engine.block_pool import BlockPool
-from specray.engine.costs import CostCurve, Costs
+from specray.speculation.costs import CostCurve, Costs
 from specray.engine.engine import Engine
-from specray.engine.inline import Inline
-from specray.engine.messages import Draft, DraftPlan, Plan, Verdict
-from specray.engine.planner import Planner
-from specray.engine.request import Job, Speculation
+from specray.protocol.executor import InlineExecutor
+from specray.protocol.drafts import Draft
+from specray.protocol.plans import DraftPlan
+from specray.protocol.plans import Plan
+from specray.protocol.plans import Verdict
+from specray.speculation.planner import Planner
+from specray.protocol.jobs import Job
+from specray.protocol.jobs import Speculation
 from specray.engine.scheduler import Scheduler
 from specray.engine.speculator import Drafters, Speculator
 from specray.models.spec import ModelSpec
-from specray.proposers.draft_model import DraftModelProposer
+from specray.speculation.proposers.draft_model import DraftModelClient
 from specray.worker.settings import GRAPH_BUCKETS
 
 BYTES_PER_S = 0.8 * 3.35e12  # of an H100 SXM's peak
@@ -105,13 +109,13 @@ class World:
 def tokens_per_second(traces: list[list[float]], size: int, speculation: Speculation) -> float:
     """`size` clients, each sending its next request when the last has ended."""
     world, max_len = World(traces), PROMPT_LEN + ANSWER_LEN
-    draft_model = DraftModelProposer(max_len, 16)
-    draft_model.attach(0, Inline(world.draft))
+    draft_model = DraftModelClient(max_len, 16)
+    draft_model.attach(0, InlineExecutor(world.draft))
     planner = Planner(Costs(world.target.profile(), world.drafter.profile()))
     clock: Callable[[], float] = lambda: world.time  # noqa: E731
     speculator = Speculator(planner, {}, Drafters(draft_model), clock)
     scheduler = Scheduler(BlockPool(size * (max_len // 16 + 1), 16), size, 4096)
-    engine = Engine(scheduler, speculator, Inline(world.verify), max_len)
+    engine = Engine(scheduler, speculator, InlineExecutor(world.verify), max_len)
     jobs = [
         Job(str(i), [i + 2] * PROMPT_LEN, ANSWER_LEN, speculation=speculation)
         for i in range(max(2 * size, 16))

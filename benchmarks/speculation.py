@@ -19,7 +19,7 @@ from benchmarks.harness import PLAIN, Chat, read_spec_bench, serving, timed
 from specray import Client, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_MODEL
 from specray.models import hub
-from specray.models.families import read_spec
+from specray.models.config import read_spec
 from specray_kernels.cpu.arena import Arena
 
 DRAFTED = SpeculationParams(num_tokens=4, proposers=["draft"])

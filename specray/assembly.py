@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from specray.engine.cache_manager import CacheManager
 from specray.engine.engine import Engine
 from specray.engine.load import AttentionSpan
 from specray.engine.scheduler import Scheduler
@@ -83,8 +82,10 @@ def build_engine(
         )
     planner = Planner(costs, config.max_step_s)
     speculator = AdaptiveSpeculator(planner, proposers, traits, draft_model, overlaps, clock)
-    scheduler = Scheduler(CacheManager(size.num_blocks, settings.block_size), limits)
-    return Engine(scheduler, speculator, target, AttentionSpan(report.block_bytes), bool(head), clock)
+    scheduler = Scheduler(limits, size)
+    return Engine(
+        scheduler, speculator, target, AttentionSpan(report.block_bytes), bool(head), clock
+    )
 
 
 def _subject(settings: WorkerSettings, reports: Sequence[MemoryReport]) -> profiler.Subject:

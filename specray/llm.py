@@ -5,20 +5,21 @@ from typing import Any
 
 import torch
 
+from specray import assembly
 from specray.api.completion import Completion, join
 from specray.api.frontend import Frontend
 from specray.api.options import Options
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.query import Query
 from specray.config import EngineConfig
-from specray.engine.inline import Inline
-from specray.engine.sizing import count_draft_blocks
+from specray.engine.sizing import size_drafter_caches
 from specray.errors import ConfigError, InvalidRequestError
 from specray.models.parallel import Group
-from specray.proposers.draft_model import DraftModelProposer
-from specray.proposers.drafter import Drafter
+from specray.protocol.executor import InlineExecutor
 from specray.resolve import resolve
+from specray.speculation.proposers.draft_model import DraftModelClient
 from specray.validation import parse
+from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.loading import load_runner
 from specray.worker.resources import usable_cores
 from specray.worker.runner import Runner
@@ -33,24 +34,30 @@ class LLM:
         if model is not None:
             settings["model"] = model
         self._config = config = parse(EngineConfig, settings, ConfigError)
-        blueprint, self._tokenizer = resolve(config, torch.cuda.is_available())
-        self._proposers = blueprint.speculation.proposers
-        self._frontend = Frontend(blueprint, self._tokenizer)
+        resolved, self._tokenizer = resolve(config, torch.cuda.is_available())
+        self._proposers = resolved.speculation.proposers
+        self._frontend = Frontend(resolved, self._tokenizer)
 
-        target = _load(blueprint.target)
-        draft = _load(blueprint.draft) if blueprint.draft else None
-        rooms = [runner.measure() for runner in (target, draft) if runner]
-        num_blocks = blueprint.count_blocks(rooms[:1], rooms[1:])
-        target.allocate(num_blocks)
+        target = _load(resolved.target)
+        draft = _load(resolved.draft) if resolved.draft else None
+        reports = [runner.measure() for runner in (target, draft) if runner]
+        size = resolved.size_caches(reports[:1], reports[1:])
+        target.allocate(size.num_blocks)
         self._target = Target(target)
-        executor, drafter, draft_model = Inline(self._target.execute), None, None
+        executor, client = InlineExecutor(self._target.execute), None
+        costs = assembly.profile_ranks(resolved, executor, reports[:1])
         if draft:
-            draft.allocate(count_draft_blocks(rooms[1], rooms, config.block_size, num_blocks))
-            drafter = Inline(Drafter(draft).execute)
-            draft_model = DraftModelProposer(draft.settings.max_model_len, config.block_size)
-            draft_model.attach(0, drafter)
-        costs = blueprint.profile(executor, drafter)
-        self._engine = blueprint.build_engine(num_blocks, costs, executor, draft_model)
+            limits = draft.settings.limits
+            draft.allocate(
+                size_drafter_caches(reports[1], reports, limits, size.num_tokens).num_blocks
+            )
+            drafter = InlineExecutor(DraftModel(draft).execute)
+            costs.draft = assembly.profile_draft_model(
+                resolved, drafter, reports[1], costs.verify, 1
+            )
+            client = DraftModelClient(limits.max_model_len, limits.block_size)
+            client.attach(0, drafter)
+        self._engine = assembly.build_engine(resolved, executor, reports[0], size, costs, client)
 
     def generate(
         self,
@@ -80,7 +87,7 @@ class LLM:
         query = Query(prompts, speculation, parse(Options, dict(options), InvalidRequestError))
         generation = self._frontend.start(query)
         for grammar in {job.sampling.grammar for job in generation.jobs} - {""}:
-            self._target.grammars.prepare(grammar)
+            self._target.verifier.grammars.prepare(grammar)
         try:
             for job in generation.jobs:
                 self._engine.add(job)

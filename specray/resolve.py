@@ -6,15 +6,14 @@ Whatever can be refused without the weights is refused here, before any worker s
 from dataclasses import replace
 
 from specray.api.tokenizer import Tokenizer
-from specray.blueprint import Blueprint
 from specray.config import EngineConfig
-from specray.engine.planner import MAX_BRANCHES
-from specray.engine.request import Speculation
 from specray.errors import ConfigError, VocabularyError
 from specray.models import hub
-from specray.models.families import read_spec
-from specray.models.heads.configs import find_mtp, read_head
+from specray.models.config import read_spec
+from specray.models.head_config import find_mtp, read_head
 from specray.models.spec import HeadSpec, ModelSpec
+from specray.protocol.jobs import Speculation
+from specray.resolved import ResolvedConfig
 from specray.worker.settings import WorkerSettings
 
 _BATCH_LIMITS = {"cpu": (32, 256), "cuda": (256, 2048)}  # requests, tokens
@@ -24,7 +23,7 @@ _LEAST_QUANTIZED = 10**7  # parameters; fewer are read from the processor's cach
 
 def resolve(
     config: EngineConfig, has_gpu: bool, num_ranks: int = 1, num_replicas: int = 1
-) -> tuple[Blueprint, Tokenizer]:
+) -> tuple[ResolvedConfig, Tokenizer]:
     if config.device == "cuda" and not has_gpu:
         raise ConfigError("device is cuda, but there is no GPU; use --device cpu")
     device = "cuda" if has_gpu and config.device != "cpu" else "cpu"
@@ -68,7 +67,7 @@ def resolve(
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
-    return Blueprint(target, draft, speculation, *sizes, max_step_s), tokenizer
+    return ResolvedConfig(target, draft, speculation, *sizes, max_step_s), tokenizer
 
 
 def _check_ranks(spec: ModelSpec, num_ranks: int) -> None:
@@ -126,5 +125,4 @@ def _resolve_draft(name: str, target: WorkerSettings, tokenizer: Tokenizer) -> W
         target,
         model=replace(spec, vocab_size=min(spec.vocab_size, target.model.vocab_size)),
         max_model_len=min(target.max_model_len, spec.max_positions),
-        max_num_seqs=max(target.max_num_seqs, MAX_BRANCHES),
     )

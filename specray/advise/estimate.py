@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specray.advise.trial import TRIAL_LEN, Trial
-from specray.engine.costs import Costs
+from specray.speculation.costs import Costs
 
 CONCURRENCIES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _PAYS = 1.05
@@ -61,10 +61,11 @@ def estimate(trial: Trial, proposer: str, costs: Costs, k: int, size: int) -> Es
     if not num_steps:  # every answer was a single token
         return Estimate(k, 1.0, 0.0, 1.0)
     share, context = num_drafting / num_steps, size * fmean(trial.contexts)
-    plain_s = float(costs.verify(size, context))
+    plain_s = float(costs.verify(size, context, context))
     # How many of the requests have a draft varies from step to step, and the cost is not linear.
     odds = [math.comb(size, n) * share**n * (1 - share) ** (size - n) for n in range(size + 1)]
-    verify_s = float(np.dot(odds, costs.verify(size + k * np.arange(size + 1), context)))
+    num_tokens = size + k * np.arange(size + 1)
+    verify_s = float(np.dot(odds, costs.verify(num_tokens, context, num_tokens * context / size)))
     draft_s = k * float(costs.draft(size, context)) if proposer != "lookup" and costs.draft else 0.0
     tokens_per_step = (sum(trial.runs) + trial.num_undrafted) / num_steps
     return Estimate(k, tokens_per_step, share * draft_s / plain_s, verify_s / plain_s)

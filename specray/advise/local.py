@@ -10,7 +10,7 @@ class LocalPair(LLM):
     """A model pair in this process, which answers as a server's client would."""
 
     def status(self) -> dict[str, Any]:
-        costs = self._engine.speculator.planner.costs.describe()
+        costs = self._engine.speculator.describe_costs()
         replica = {"proposers": list(self._proposers), "costs": costs}
         return {"model": self._config.model, "replicas": [replica]}
 

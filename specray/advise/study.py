@@ -8,9 +8,9 @@ from typing import Any
 from specray.advise.estimate import Advice, advise
 from specray.advise.trial import Subject, Trial, try_sample
 from specray.api.params import SamplingParams
-from specray.engine.costs import CostCurve, Costs
 from specray.errors import InvalidRequestError, SpecrayError, UnavailableError
 from specray.prompts import Sample
+from specray.speculation.costs import Costs
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def study(
     if len(skipped) == len(samples):
         raise SpecrayError(f"the model refused every prompt; {skipped[0]}")
 
-    curves = _replica(subject)["costs"]  # now corrected by the trials' own steps
-    costs = Costs(CostCurve(**curves["verify"]), curves["draft"] and CostCurve(**curves["draft"]))
+    # The trials' own steps have corrected these by now.
+    costs = Costs.from_description(_replica(subject)["costs"])
     advice = [advise(*key, trial, costs) for key, trial in trials.items() if trial.contexts]
     vocabulary = mismatch or ("match" if set(proposers) - {"lookup"} else "no draft model")
     model = subject.status()["model"]

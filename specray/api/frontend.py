@@ -13,11 +13,10 @@ from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.query import Query
 from specray.api.template import ChatTemplate
 from specray.api.tokenizer import Tokenizer
-from specray.blueprint import Blueprint
 from specray.config import Profile
-from specray.engine.messages import Sampling
-from specray.engine.request import Job, Speculation
 from specray.errors import ConfigError, InvalidRequestError
+from specray.protocol.jobs import Job, Sampling, Speculation
+from specray.resolved import ResolvedConfig
 from specray.validation import parse
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -27,16 +26,16 @@ _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is t
 class Frontend:
     def __init__(
         self,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         tokenizer: Tokenizer,
         profiles: Mapping[str, Profile] | None = None,
     ) -> None:
-        self.max_model_len = blueprint.target.max_model_len
+        self.max_model_len = resolved.target.max_model_len
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         self._profiles = profiles or {}
-        self._vocab_size = blueprint.target.model.vocab_size
-        self._speculation = blueprint.speculation
+        self._vocab_size = resolved.target.model.vocab_size
+        self._speculation = resolved.speculation
         self._defaults = _read_defaults(tokenizer.generation_config)
         tokenizer.max_chars = self.max_model_len * tokenizer.longest_token
 

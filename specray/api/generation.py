@@ -17,9 +17,8 @@ from specray.api.completion import (
 )
 from specray.api.detokenizer import Detokenizer
 from specray.api.tokenizer import Tokenizer
-from specray.engine.messages import Logprob
-from specray.engine.request import Job, Output
 from specray.errors import InvalidRequestError
+from specray.protocol.jobs import Job, Logprob, Output
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specray.errors import ConfigError, InvalidRequestError
-from specray.models.families import read_json
+from specray.models.config import read_json
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 _BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # byte-level BPE's

@@ -67,7 +67,9 @@ class CacheManager:
                 return None
         for window, pool in self._paged.items():
             first = num_hit - len(hits[window])
-            blocks.tables[window] = BlockTable([0] * first + [*map(pool.retain, hits[window])], first)
+            blocks.tables[window] = BlockTable(
+                [0] * first + [*map(pool.retain, hits[window])], first
+            )
             self._extend(blocks, window, num_hit * size + 1 if window else len(token_ids))
         blocks.num_cached_blocks = num_hit
         self._note_change(blocks)
@@ -88,7 +90,9 @@ class CacheManager:
         num_full, num_rest = divmod(num_tokens, self.block_size)
         for window, pool in self._paged.items():
             source = parent.tables[window]
-            child.tables[window] = table = BlockTable(source.block_ids[:num_full], source.num_dropped)
+            child.tables[window] = table = BlockTable(
+                source.block_ids[:num_full], source.num_dropped
+            )
             for block in table.held:
                 pool.retain(block)
             own = self._copy(window, source.block_ids[num_full]) if num_rest else pool.allocate()

@@ -45,7 +45,11 @@ class PrefillQueue:
     def join(self, request: Request) -> bool:
         """Add the request to the newest entry, if it is another choice of the same prompt."""
         newest = next(reversed(self._prefills), None)
-        if not newest or not request.job.sampling.choice or not _same_prompt(newest.request, request):
+        if (
+            not newest
+            or not request.job.sampling.choice
+            or not _same_prompt(newest.request, request)
+        ):
             return False
         newest.siblings.append(request)
         self._by_request[request] = newest

@@ -50,7 +50,9 @@ class Request:
         job = self.job
         settings = len(job.prompt_ids), job.sampling, self.max_len
         token_ids = list(self.token_ids)
-        return Admission(self.seq_id, token_ids, *settings, num_computed, job.cache_salt, forked_from)
+        return Admission(
+            self.seq_id, token_ids, *settings, num_computed, job.cache_salt, forked_from
+        )
 
     def append(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append tokens up to the first that ends the request, and return those."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from specray.engine.cache_manager import CacheManager
 from specray.engine.prefill_queue import Prefill, PrefillQueue
 from specray.engine.request import Request
+from specray.engine.sizing import CacheSize
 from specray.engine.speculator import Proposal
 from specray.protocol.caches import Limits
 from specray.protocol.drafts import DraftOrder
@@ -18,8 +19,9 @@ from specray.protocol.plans import Admission, Chunk, Plan, Verdict
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, limits: Limits) -> None:
-        self.cache = cache
+    def __init__(self, limits: Limits, size: CacheSize) -> None:
+        self.cache = CacheManager(size.num_blocks, limits.block_size)
+        self.num_cache_tokens = size.num_tokens
         self.limits = limits
         self.prefills = PrefillQueue()
         self.running: dict[int, Request] = {}  # by seq_id, oldest first
@@ -96,7 +98,9 @@ class Scheduler:
             request = self.running[order.seq_id]
             # The last draft token needs no slot: nothing is computed from it.
             start = request.reserved_len - 1
-            end = self._grow_towards(request, min(start + order.num_tokens, self.limits.max_model_len))
+            end = self._grow_towards(
+                request, min(start + order.num_tokens, self.limits.max_model_len)
+            )
             if end > start:
                 is_whole = end - start == order.num_tokens
                 fitted.append(order if is_whole else order._replace(num_tokens=end - start))
@@ -220,7 +224,10 @@ class Scheduler:
         """All but the prompt's last token is computed: start as many siblings as fit."""
         parent = prefill.request
         for child in list(prefill.siblings):
-            if not (self.may_admit and self.cache.fork(parent.blocks, child.blocks, parent.num_scheduled)):
+            if not (
+                self.may_admit
+                and self.cache.fork(parent.blocks, child.blocks, parent.num_scheduled)
+            ):
                 break
             self.prefills.remove(child)
             child.num_cached = parent.num_cached

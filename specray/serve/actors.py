@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
-from specray.engine.messages import DraftPlan, Plan
-from specray.engine.sizing import Room
 from specray.errors import SpecrayError
+from specray.protocol.caches import MemoryReport
+from specray.protocol.plans import DraftPlan, Plan
 from specray.serve.channel import Endpoint, Listener
 from specray.serve.watch import PingWatchdog
 from specray.worker.settings import WorkerSettings
@@ -55,7 +55,7 @@ class _Worker:
     def locate(self) -> Process:
         return Process.current()
 
-    def measure(self) -> Room:
+    def measure(self) -> MemoryReport:
         self._select_gpu()
         return self._runner.measure()
 
@@ -109,7 +109,7 @@ class TargetWorker(_Worker):
             group = Group.connect(join_store(store), rank, size, self._host, backend)
         self._load(group, threads)
 
-    def listen(self, num_blocks: int) -> Endpoint:
+    def listen(self, num_blocks: dict[int, int]) -> Endpoint:
         from specray.worker.target import Target
 
         self._select_gpu()
@@ -135,7 +135,7 @@ class TargetWorker(_Worker):
     def prepare(self, grammar: str) -> str | None:
         """Compile a grammar beside the steps, and say what is wrong with it, if anything."""
         try:
-            self._target.grammars.prepare(grammar)
+            self._target.verifier.grammars.prepare(grammar)
         except SpecrayError as error:
             return error.brief
         return None
@@ -147,11 +147,11 @@ class DraftWorker(_Worker):
 
         self._load(Group(), threads)
 
-    def listen(self, num_blocks: int) -> Endpoint:
-        from specray.proposers.drafter import Drafter
+    def listen(self, num_blocks: dict[int, int]) -> Endpoint:
+        from specray.worker.drafters.draft_model import DraftModel
 
         self._runner.allocate(num_blocks)
-        return self._listen(Drafter(self._runner).execute, DraftPlan, replies=True)
+        return self._listen(DraftModel(self._runner).execute, DraftPlan, replies=True)
 
 
 @dataclass

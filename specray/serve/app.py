@@ -7,10 +7,10 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from specray.blueprint import Blueprint
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
+from specray.resolved import ResolvedConfig
 from specray.serve.gateway import Gateway, GatewaySettings
 from specray.serve.placement import NOMINAL_CPUS, Placement
 from specray.serve.ray_compat import HEAD_NODE_RESOURCE
@@ -33,23 +33,23 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     cluster = ray.cluster_resources() if ray.is_initialized() else {}
     # A cluster that scales on demand may have no GPU yet, so `device: cuda` is taken at its word.
     has_gpu = config.device == "cuda" or cluster.get("GPU", 0) > 0
-    blueprint = make_blueprint(config, has_gpu)
-    return bind(config, blueprint, cluster)
+    resolved = resolve_for_serving(config, has_gpu)
+    return bind(config, resolved, cluster)
 
 
-def make_blueprint(config: ServeConfig, has_gpu: bool) -> Blueprint:
-    blueprint, _ = resolve(config, has_gpu, config.tensor_parallel_size, config.num_replicas)
+def resolve_for_serving(config: ServeConfig, has_gpu: bool) -> ResolvedConfig:
+    resolved, _ = resolve(config, has_gpu, config.tensor_parallel_size, config.num_replicas)
     for name, profile in config.profiles.items():
-        if missing := set(profile.proposers or ()) - set(blueprint.speculation.proposers):
+        if missing := set(profile.proposers or ()) - set(resolved.speculation.proposers):
             raise ConfigError(f"the profile {name} needs {min(missing)} among the proposers")
-    return blueprint
+    return resolved
 
 
 def bind(
-    config: ServeConfig, blueprint: Blueprint, cluster: Mapping[str, float]
+    config: ServeConfig, resolved: ResolvedConfig, cluster: Mapping[str, float]
 ) -> serve.Application:
     placement = Placement.plan(
-        config, blueprint.target.device == "cuda", bool(blueprint.draft), cluster
+        config, resolved.target.device == "cuda", bool(resolved.draft), cluster
     )
     if cluster and not config.wait_for_nodes:
         placement.check(cluster)
@@ -64,7 +64,7 @@ def bind(
         placement_group_bundle_label_selector=selectors,
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),  # type: ignore[arg-type]
         health_check_timeout_s=config.hang_timeout_s,
-        **_scaling(config, blueprint.target.max_num_seqs),
+        **_scaling(config, resolved.target.max_num_seqs),
         **common,
     )
     gateway: Any = serve.deployment(
@@ -76,7 +76,7 @@ def bind(
     )
     settings = GatewaySettings.of(config)
     application: serve.Application = gateway.bind(
-        blueprint, settings, router.bind(blueprint, placement, config.hang_timeout_s)
+        resolved, settings, router.bind(resolved, placement, config.hang_timeout_s)
     )
     return application
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import ray
 
-from specray.engine.messages import Draft, DraftPlan
-from specray.engine.sizing import Room, count_draft_blocks
+from specray.engine.sizing import size_drafter_caches
+from specray.protocol.caches import MemoryReport
+from specray.protocol.plans import DraftPlan, Result
 from specray.serve.actors import DraftWorker, Process, ThreadShare, WorkerHandle, spawn
 from specray.serve.channel import Channel
 from specray.serve.watch import first_of, until_closed, until_stalled
@@ -17,7 +18,7 @@ from specray.worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
-DraftChannel = Channel[DraftPlan, list[Draft]]
+DraftChannel = Channel[DraftPlan, Result]
 _SEND_TIMEOUT_S = 5  # a frozen drafter's full socket must not block the engine
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 30.0  # before a restart
 
@@ -26,30 +27,33 @@ class DrafterSupervisor:
     def __init__(self, settings: WorkerSettings, options: dict[str, Any]) -> None:
         self.worker = WorkerHandle("draft", spawn(DraftWorker, options, settings))
         self.channel: DraftChannel | None = None
+        self.report: MemoryReport | None = None  # once it has loaded
         self.num_restarts = 0
         self._settings = settings
         self._options = options
-        self._num_blocks = 0
+        self._num_blocks: dict[int, int] = {}  # by cache group
 
     async def locate(self) -> None:
         """Returns once Ray has placed the drafter, however long that takes."""
         self.worker.process = await self.worker.actor.locate.remote()
 
-    async def connect(self, own: Room, all_rooms: list[Room], max_blocks: int) -> DraftChannel:
-        block_size = self._settings.block_size
+    async def connect(
+        self, own: MemoryReport, everyone: list[MemoryReport], max_tokens: int
+    ) -> DraftChannel:
+        self.report = own
         # A restart keeps the first size: by then the ranks' caches have taken their share.
-        self._num_blocks = self._num_blocks or count_draft_blocks(
-            own, all_rooms, block_size, max_blocks
-        )
+        if not self._num_blocks:
+            size = size_drafter_caches(own, everyone, self._settings.limits, max_tokens)
+            self._num_blocks = size.num_blocks
         endpoint = await self.worker.actor.listen.remote(self._num_blocks)
-        connect = partial(Channel[DraftPlan, list[Draft]], [endpoint], list[Draft], _SEND_TIMEOUT_S)
+        connect = partial(Channel[DraftPlan, Result], [endpoint], Result, _SEND_TIMEOUT_S)
         self.channel = channel = await asyncio.to_thread(connect)
         return channel
 
     async def supervise(
         self,
         threads_for: Callable[[Process], ThreadShare],
-        max_blocks: int,
+        max_tokens: int,
         attach: Callable[[DraftChannel], Awaitable[float]],
         hang_timeout_s: float,
     ) -> None:
@@ -57,7 +61,7 @@ class DrafterSupervisor:
         worker, clock, wait_s = self.worker, asyncio.get_running_loop().time, _FIRST_WAIT_S
         while True:
             try:
-                channel = self.channel or await self._start(threads_for, max_blocks)
+                channel = self.channel or await self._start(threads_for, max_tokens)
                 step_s = await attach(channel)
                 worker.state, started = "ready", clock()
                 stalled = until_stalled(channel, hang_timeout_s, step_s)
@@ -73,13 +77,13 @@ class DrafterSupervisor:
             worker.actor = spawn(DraftWorker, self._options, self._settings)
 
     async def _start(
-        self, threads_for: Callable[[Process], ThreadShare], max_blocks: int
+        self, threads_for: Callable[[Process], ThreadShare], max_tokens: int
     ) -> DraftChannel:
         await self.locate()
         assert self.worker.process
         await self.worker.actor.load.remote(threads_for(self.worker.process))
-        room = await self.worker.actor.measure.remote()
-        return await self.connect(room, [room], max_blocks)
+        report = await self.worker.actor.measure.remote()
+        return await self.connect(report, [report], max_tokens)
 
     def _discard(self) -> None:
         if self.channel:

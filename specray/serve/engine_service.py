@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import Metric
 
-from specray.blueprint import Blueprint
 from specray.engine.engine import Engine
-from specray.engine.request import Job, Output
 from specray.errors import InvalidRequestError, SpecrayError, UnavailableError
-from specray.proposers.draft_model import DraftModelProposer
+from specray.protocol.jobs import Job, Output
+from specray.resolved import ResolvedConfig
 from specray.serve.engine_thread import EngineThread
+from specray.speculation.proposers.draft_model import DraftModelClient
 
 
 class ProcessStatus(NamedTuple):
@@ -25,7 +25,7 @@ class Workers(Protocol):
     """The ranks and drafters behind an engine."""
 
     @property
-    def draft_model(self) -> DraftModelProposer | None: ...
+    def draft_model(self) -> DraftModelClient | None: ...
 
     @property
     def num_drafter_restarts(self) -> int: ...
@@ -41,15 +41,15 @@ class EngineService:
     def __init__(
         self,
         replica: str,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         engine: Engine,
         workers: Workers,
         heartbeat_s: float,
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self._replica = replica
-        self._model = blueprint.target.model.identity
-        self._proposers = blueprint.speculation.proposers
+        self._model = resolved.target.model.identity
+        self._proposers = resolved.speculation.proposers
         self._engine = engine
         self._workers = workers
         self._thread = EngineThread(engine, heartbeat_s, on_failure)
@@ -77,18 +77,18 @@ class EngineService:
         return self._engine.max_model_len
 
     async def status(self) -> dict[str, Any]:
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
-        model, totals = self._workers.draft_model, self._engine.totals
+        scheduler = self._engine.scheduler
+        model, totals = self._workers.draft_model, self._engine.speculator.totals
         links = model.links.values() if model else ()
         return {
             "replica": self._replica,
             "max_model_len": self._engine.max_model_len,
             "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting),
-            "kv_cache_tokens": pool.num_blocks * pool.block_size,
-            "kv_cache_tokens_used": (pool.num_blocks - pool.num_free) * pool.block_size,
+            "waiting": self._engine.num_waiting,
+            "kv_cache_tokens": scheduler.num_cache_tokens,
+            "kv_cache_tokens_used": round(scheduler.cache.usage * scheduler.num_cache_tokens),
             "proposers": list(self._proposers),
-            "costs": self._engine.speculator.planner.costs.describe(),
+            "costs": self._engine.speculator.describe_costs(),
             "target_passes": totals.num_passes,
             "verify_s": totals.verify_s,
             "draft_s": totals.draft_s,

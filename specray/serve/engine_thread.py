@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 from specray.engine.engine import Engine
-from specray.engine.request import Job, Output
+from specray.protocol.jobs import Job, Output
 from specray.serve.metrics import ReplicaMetrics
 
 _MESSAGE_INTERVAL_S = 0.001  # Serve carries about a thousand messages a second

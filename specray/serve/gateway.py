@@ -17,10 +17,10 @@ from specray.api.frontend import Frontend
 from specray.api.limits import MAX_CHOICES
 from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
-from specray.blueprint import Blueprint
 from specray.config import Profile, ServeConfig
 from specray.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from specray.models import hub
+from specray.resolved import ResolvedConfig
 from specray.serve.grpc_methods import GrpcMethods
 from specray.serve.metrics import MetricsExporter
 from specray.serve.relay import Relay, RetryPolicy
@@ -52,20 +52,20 @@ class GatewaySettings(NamedTuple):
 
 class Gateway(GrpcMethods):
     def __init__(
-        self, blueprint: Blueprint, settings: GatewaySettings, router: DeploymentHandle[Any]
+        self, resolved: ResolvedConfig, settings: GatewaySettings, router: DeploymentHandle[Any]
     ) -> None:
-        name, spec = settings.model_name, blueprint.target.model
+        name, spec = settings.model_name, resolved.target.model
         self._profiles = {name: ""} | {
             f"{name}:{profile}": profile for profile in settings.profiles
         }
         self.model_names = list(self._profiles)
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
         tokenizer = Tokenizer(hub.fetch_metadata(spec.name, spec.revision))
-        self.frontend = Frontend(blueprint, tokenizer, settings.profiles)
+        self.frontend = Frontend(resolved, tokenizer, settings.profiles)
         self._relay = Relay(router, spec.identity, settings.retries)
         self._draining = False
         self._max_model_len, self._limit_expires = self.frontend.max_model_len, 0.0
-        per_replica = blueprint.target.max_num_seqs + settings.max_queued_requests
+        per_replica = resolved.target.max_num_seqs + settings.max_queued_requests
         self._capacity = Capacity(settings.max_replicas * per_replica)
         self._exporter = MetricsExporter(name)
 

@@ -17,7 +17,7 @@ from specray.config import CommandConfig
 from specray.errors import ConfigError, SpecrayError
 from specray.models import hub
 from specray.serve import loopback
-from specray.serve.app import bind, make_blueprint
+from specray.serve.app import bind, resolve_for_serving
 from specray.serve.local import local_ray
 from specray.serve.ports import address
 
@@ -38,16 +38,16 @@ def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[Non
     with contextlib.ExitStack() as stack:
         if config.ray_address:
             stack.enter_context(_joined_ray(config.ray_address, **options))
-            blueprint = make_blueprint(config, "GPU" in ray.cluster_resources())
+            resolved = resolve_for_serving(config, "GPU" in ray.cluster_resources())
         else:
-            blueprint = make_blueprint(config, torch.cuda.is_available())
-            target, draft = blueprint.target, blueprint.draft
+            resolved = resolve_for_serving(config, torch.cuda.is_available())
+            target, draft = resolved.target, resolved.draft
             for source in filter(None, [target.model, target.head, draft.model if draft else None]):
                 report(f"Fetching {source.name}")
                 hub.fetch_weights(source)
             report("Starting Ray")
             stack.enter_context(local_ray(**options))
-        application = bind(config, blueprint, ray.cluster_resources())
+        application = bind(config, resolved, ray.cluster_resources())
         report("Loading the weights")
         stack.enter_context(_deployed(application, config))
         if not config.ray_address:

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, generate_lat
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from specray.engine.engine import Engine
-from specray.engine.request import Job, Output
+from specray.protocol.jobs import Job, Output
 
 _PREFIX = "specray:"
 _SECONDS = (0.001, 0.0025, 0.005, *(0.01 * 2**power for power in range(14)))
@@ -96,7 +96,7 @@ class ReplicaMetrics:
         """`counters` are the Router's own: each name's value and meaning."""
         counts: dict[str, Mapping[Any, int]] = {
             **self._counts,
-            "spec_decode_num_proposed_tokens": dict(engine.speculator.num_proposed),
+            "spec_decode_num_proposed_tokens": dict(engine.speculator.totals.num_proposed),
         }
         for name, (labels, meaning) in _COUNTERS.items():
             family = CounterMetricFamily(_PREFIX + name, meaning, labels=labels)
@@ -105,7 +105,7 @@ class ReplicaMetrics:
             yield family
         yield from (*self._first_token.collect(), *self._per_token.collect())
 
-        scheduler, pool, totals = engine.scheduler, engine.scheduler.pool, engine.totals
+        scheduler, totals = engine.scheduler, engine.speculator.totals
         for name, (value, meaning) in {
             "target_passes": (totals.num_passes, "Steps of the target."),
             "verify_seconds": (totals.verify_s, "Time in the target's steps, prompts included."),
@@ -116,8 +116,8 @@ class ReplicaMetrics:
             yield CounterMetricFamily(_PREFIX + name, meaning, value)
         for name, (value, meaning) in {
             "num_requests_running": (len(scheduler.running), "Answers in the batch."),
-            "num_requests_waiting": (len(scheduler.waiting), "Answers in the queue."),
-            "kv_cache_usage_perc": (1 - pool.num_free / pool.num_blocks, "From 0 to 1."),
+            "num_requests_waiting": (engine.num_waiting, "Answers in the queue."),
+            "kv_cache_usage_perc": (scheduler.cache.usage, "From 0 to 1."),
             "spec_decode_estimated_speedup": (totals.speed_up, "Over plain decoding, lately."),
         }.items():
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)

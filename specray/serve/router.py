@@ -8,8 +8,8 @@ import sys
 from ray import serve
 from ray.exceptions import RayTaskError
 
-from specray.blueprint import Blueprint
 from specray.errors import ConfigError
+from specray.resolved import ResolvedConfig
 from specray.serve.engine_service import EngineService
 from specray.serve.placement import Placement
 from specray.serve.watch import CHECKS_PER_TIMEOUT
@@ -20,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 class Router(EngineService):
     async def __init__(  # type: ignore[misc]
-        self, blueprint: Blueprint, placement: Placement, hang_timeout_s: float
+        self, resolved: ResolvedConfig, placement: Placement, hang_timeout_s: float
     ) -> None:
         # By default a busy event loop could keep the engine from the GIL for 5 ms at a time.
         sys.setswitchinterval(0.0002)
         self._stopping = False
-        self._group = WorkerGroup(blueprint, placement, hang_timeout_s)
+        self._group = WorkerGroup(resolved, placement, hang_timeout_s)
         try:
             engine = await self._group.start()
         except RayTaskError as error:
@@ -34,7 +34,7 @@ class Router(EngineService):
             raise
         replica = serve.get_replica_context().replica_id.unique_id
         heartbeat_s = hang_timeout_s / CHECKS_PER_TIMEOUT
-        super().__init__(replica, blueprint, engine, self._group, heartbeat_s, self._fail)
+        super().__init__(replica, resolved, engine, self._group, heartbeat_s, self._fail)
         self._watcher = asyncio.create_task(self._watch())
 
     async def __del__(self) -> None:

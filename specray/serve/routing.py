@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from specray.engine.request import Job
+from specray.protocol.jobs import Job
 
 _SHORTEST_PREFIX = 32  # tokens; longer ones double, so at least half of a shared prefix is found
 _MAX_ENTRIES = 1 << 15  # in each of the two tables

@@ -6,18 +6,18 @@ from functools import partial
 
 import ray
 
-from specray.blueprint import Blueprint
-from specray.engine.costs import CostCurve
+from specray import assembly
 from specray.engine.engine import Engine
-from specray.engine.messages import Plan, Verdict
-from specray.engine.profiler import profile_drafter
-from specray.proposers.draft_model import DraftModelProposer
+from specray.protocol.plans import Plan, Result
+from specray.resolved import ResolvedConfig
 from specray.serve.actors import Process, TargetWorker, ThreadShare, WorkerHandle, spawn
 from specray.serve.channel import Channel
 from specray.serve.drafter_supervisor import DraftChannel, DrafterSupervisor
 from specray.serve.engine_service import ProcessStatus
 from specray.serve.placement import Placement
 from specray.serve.watch import first_of, until_closed, until_silent, until_stalled
+from specray.speculation.costs import CostCurve
+from specray.speculation.proposers.draft_model import DraftModelClient
 
 logger = logging.getLogger(__name__)
 
@@ -26,21 +26,23 @@ _STEP_TIME_MARGIN = 4  # times the predicted time of the largest step, before it
 
 
 class WorkerGroup:
-    def __init__(self, blueprint: Blueprint, placement: Placement, hang_timeout_s: float) -> None:
-        self._blueprint = blueprint
+    def __init__(
+        self, resolved: ResolvedConfig, placement: Placement, hang_timeout_s: float
+    ) -> None:
+        self._resolved = resolved
         self._placement = placement
         self._hang_timeout_s = hang_timeout_s
         self._compilers = asyncio.Semaphore(_NUM_COMPILERS)
         self._tasks: list[asyncio.Task[None]] = []
         threads = {"max_concurrency": _NUM_COMPILERS + 1}  # one is always free for a ping
         self._ranks = [
-            WorkerHandle("target", spawn(TargetWorker, options | threads, blueprint.target))
+            WorkerHandle("target", spawn(TargetWorker, options | threads, resolved.target))
             for options in map(placement.rank_options, range(placement.num_ranks))
         ]
         self.supervisors: list[DrafterSupervisor] = []
         self.draft_model = None
-        if draft := blueprint.draft:
-            self.draft_model = DraftModelProposer(draft.max_model_len, draft.block_size)
+        if draft := resolved.draft:
+            self.draft_model = DraftModelClient(draft.max_model_len, draft.block_size)
             self.supervisors = [
                 DrafterSupervisor(draft, placement.drafter_options(i))
                 for i in range(placement.num_drafters)
@@ -62,32 +64,36 @@ class WorkerGroup:
         return statuses
 
     async def start(self) -> Engine:
-        blueprint, ranks = self._blueprint, self._ranks
+        resolved, ranks = self._resolved, self._ranks
         _, present = await asyncio.gather(self._load_ranks(), self._load_drafters())
         drafters = [supervisor.worker for supervisor in present]
         # Measured after all weights are loaded, so that the free memory is all for KV.
-        rooms = await asyncio.gather(*(each.actor.measure.remote() for each in ranks + drafters))
-        num_blocks = blueprint.count_blocks(rooms[: len(ranks)], rooms[len(ranks) :])
-        endpoints = await asyncio.gather(*(rank.actor.listen.remote(num_blocks) for rank in ranks))
-        self._target: Channel[Plan, list[Verdict]] = Channel(endpoints, list[Verdict])
-        channels = [
-            await supervisor.connect(room, rooms, num_blocks)
-            for supervisor, room in zip(present, rooms[len(ranks) :], strict=True)
-        ]
-        costs = await asyncio.to_thread(blueprint.profile, self._target, next(iter(channels), None))
+        reports = await asyncio.gather(*(each.actor.measure.remote() for each in ranks + drafters))
+        own, others = reports[: len(ranks)], reports[len(ranks) :]
+        size = resolved.size_caches(own, others)
+        endpoints = await asyncio.gather(*(r.actor.listen.remote(size.num_blocks) for r in ranks))
+        self._target: Channel[Plan, Result] = Channel(endpoints, Result)
+        for supervisor, report in zip(present, others, strict=True):
+            await supervisor.connect(report, reports, size.num_tokens)
+        self._costs = await asyncio.to_thread(assembly.profile_ranks, resolved, self._target, own)
+        if present:
+            await self._draft_curve(present[0])
         on_own_nodes = bool(drafters) and _nodes(ranks).isdisjoint(_nodes(drafters))
-        self._engine = blueprint.build_engine(
-            num_blocks,
-            costs,
+        self._engine = assembly.build_engine(
+            resolved,
             self._target,
+            own[0],
+            size,
+            self._costs,
             self.draft_model,
             self._placement.drafts_ahead(on_own_nodes),
+            overlaps=True,
         )
         router, timeout_s = ray.get_runtime_context().current_actor, self._hang_timeout_s
         for index, supervisor in enumerate(self.supervisors):
             threads = partial(self._threads, [each.worker for each in self.supervisors])
             supervising = supervisor.supervise(
-                threads, num_blocks, partial(self._attach, index), timeout_s
+                threads, size.num_tokens, partial(self._attach, index), timeout_s
             )
             self._tasks.append(asyncio.create_task(supervising))
         await asyncio.gather(*(rank.actor.watch.remote(router, timeout_s) for rank in ranks))
@@ -97,7 +103,7 @@ class WorkerGroup:
 
     async def until_lost(self) -> str:
         """Returns when a rank has died or hangs, with the cause."""
-        step_s = self._longest_step_s(self._engine.speculator.planner.costs.verify)
+        step_s = self._longest_step_s(self._costs.verify)
         causes = {
             "a rank is gone": until_closed(self._target),
             "a step hangs": until_stalled(self._target, self._hang_timeout_s, step_s),
@@ -157,19 +163,24 @@ class WorkerGroup:
 
     async def _attach(self, index: int, channel: DraftChannel) -> float:
         assert self.draft_model
-        assert self._blueprint.draft
-        planner = self._engine.speculator.planner
-        if not (curve := planner.costs.draft):
-            curve = await asyncio.to_thread(profile_drafter, channel, self._blueprint.draft)
-            planner.costs = planner.costs._replace(draft=curve)
+        curve = await self._draft_curve(self.supervisors[index])
         self.draft_model.attach(index, channel)
         return self._longest_step_s(curve)
 
+    async def _draft_curve(self, supervisor: DrafterSupervisor) -> CostCurve:
+        """The first drafter that is ready is profiled for all."""
+        if not self._costs.draft:
+            assert supervisor.channel
+            assert supervisor.report
+            drafter = supervisor.channel, supervisor.report
+            target = self._costs.verify, len(self._ranks)
+            profile = partial(assembly.profile_draft_model, self._resolved, *drafter, *target)
+            self._costs.draft = await asyncio.to_thread(profile)
+        return self._costs.draft
+
     def _longest_step_s(self, curve: CostCurve) -> float:
-        settings = self._blueprint.target
-        return _STEP_TIME_MARGIN * float(
-            curve(settings.max_num_batched_tokens, settings.max_model_len)
-        )
+        scheduler = self._engine.scheduler
+        return _STEP_TIME_MARGIN * curve.longest_pass(scheduler.limits, scheduler.num_cache_tokens)
 
 
 def _nodes(workers: list[WorkerHandle]) -> set[str]:

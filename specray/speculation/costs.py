@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from specray.protocol.caches import Limits
+
 # An error scales the whole curve quickly, since its usual cause is a busy machine, and changes the
 # shape slowly. The shape decays back to the profile, or a size that once measured slow would never
 # be tried again.
@@ -45,7 +47,9 @@ class CostCurve:
         self._borders = [low if staircase else (low + high) / 2 for low, high in pairwise(sizes)]
         self._refresh()
 
-    def __call__(self, num_tokens: ArrayLike, context: Any = 0, num_pairs: Any = 0) -> NDArray[np.float64]:
+    def __call__(
+        self, num_tokens: ArrayLike, context: Any = 0, num_pairs: Any = 0
+    ) -> NDArray[np.float64]:
         if self._staircase:
             step = self._sizes[self._sizes.searchsorted(num_tokens)]
             num_tokens = np.where(step < _FAR, step, num_tokens)
@@ -53,7 +57,9 @@ class CostCurve:
         attention = self._per_context_token * context + self.per_pair * num_pairs
         return np.asarray(self._scale * (seconds + attention))
 
-    def observe(self, passes: Sequence[int], context: float, seconds: float, num_pairs: float = 0) -> None:
+    def observe(
+        self, passes: Sequence[int], context: float, seconds: float, num_pairs: float = 0
+    ) -> None:
         """These passes, each of that many tokens, took `seconds` together."""
         ratio = seconds / float(self(passes, context, num_pairs).sum())
         error = math.log(min(max(ratio, 0.5), 2.0))  # one stall must not upset the curve
@@ -65,6 +71,12 @@ class CostCurve:
         self._num_observed += 1
         if self._num_observed % _REFRESH_PERIOD == 0:
             self._refresh()
+
+    def longest_pass(self, limits: Limits, num_cache_tokens: int) -> float:
+        """A full step in which every token has the longest context."""
+        context = min(limits.max_num_seqs * limits.max_model_len, num_cache_tokens)
+        num_tokens = limits.max_num_batched_tokens
+        return float(self(num_tokens, context, num_tokens * limits.max_model_len))
 
     def describe(self) -> dict[str, Any]:
         """The keywords of an equal curve."""

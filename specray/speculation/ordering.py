@@ -8,7 +8,7 @@ from specray.engine.request import Request
 from specray.engine.speculator import Load
 from specray.protocol.drafts import DraftOrder
 from specray.speculation.history import AcceptanceHistory
-from specray.speculation.planner import MAX_DEPTH, Candidate, Planner, expected_accepted
+from specray.speculation.planner import Candidate, Planner, expected_accepted
 from specray.speculation.selection import draft_limit
 
 _PROBE_SHARE = 0.015  # of the time in which the drafter is not used
@@ -31,8 +31,7 @@ class PlannedOrder(NamedTuple):
     order: DraftOrder
     length: int  # that is expected; an order that may stop early allows more
     lag: int
-    to_beat: float  # a host's draft with this many expected tokens makes the order needless
-    depth: int  # over which that is counted
+    num_expected: float  # of those tokens, to be accepted
 
 
 class OrderPlanner:
@@ -62,10 +61,9 @@ class OrderPlanner:
         planned = {}
         for request, candidate, length in zip(requests, candidates, lengths, strict=True):
             if length:
-                depth = candidate.limit if candidate.fixed else min(candidate.limit, MAX_DEPTH)
-                to_beat = expected_accepted([candidate.chance] * depth)
                 order = self._order(request, candidate, length, min_gains)
-                planned[request] = PlannedOrder(order, length, candidate.lag, to_beat, depth)
+                num_expected = expected_accepted([candidate.chance] * length)
+                planned[request] = PlannedOrder(order, length, candidate.lag, num_expected)
                 self._probe_credit_s = 0.0
         return planned
 
@@ -121,7 +119,9 @@ class OrderPlanner:
         if seconds > self._probe_credit_s:
             return lengths
         self._probe_credit_s = 0.0
-        best_case = [each._replace(chance=each.chance and _BEST_PROBE_CHANCE) for each in candidates]
+        best_case = [
+            each._replace(chance=each.chance and _BEST_PROBE_CHANCE) for each in candidates
+        ]
         # If even a good drafter would not pay under this load, a probe could change nothing.
         if planner.order(best_case, load).lengths[index]:
             self._history.decay(requests[index])

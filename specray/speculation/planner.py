@@ -59,7 +59,9 @@ class Planner:
         self.costs = costs
         self._max_step_s = max_step_s or np.inf
 
-    def order(self, candidates: Sequence[Candidate], load: Load, exposed: float = 1.0) -> OrderSizes:
+    def order(
+        self, candidates: Sequence[Candidate], load: Load, exposed: float = 1.0
+    ) -> OrderSizes:
         """Decide who gets the draft model, and for how many passes.
 
         `exposed` is the share of drafting that is not hidden behind the previous verification.
@@ -69,7 +71,11 @@ class Planner:
             for each in candidates
         ]
         better = [
-            each.chance > 0 and (not each.host_chances or expected_accepted(chances) > expected_accepted(each.host_chances[: len(chances)]))
+            each.chance > 0
+            and (
+                not each.host_chances
+                or expected_accepted(chances) > expected_accepted(each.host_chances[: len(chances)])
+            )
             for each, chances in zip(candidates, model_chances, strict=True)
         ]
         settled = [use and each.fixed for use, each in zip(better, candidates, strict=True)]

@@ -73,6 +73,7 @@ class ModelSource:
         self._sent: dict[Request, DraftOrder] = {}
         self._ready: list[Draft] = []
         self._planned_s = self._grace_s = self._spent_s = 0.0
+        self._verify_share = 1.0  # of the next step's time, if the planned orders are sent
         self._timing: tuple[list[Draft], float] | None = None  # for the cost curve
 
     def prepare(self, step: Step, running: list[Request], load: Load, host: HostDrafts) -> None:
@@ -88,10 +89,16 @@ class ModelSource:
         self.planned = planned = self.orders.plan(step.sampling, load, {}, exposed)
         if not planned:
             return
-        self._planned_s = planner.drafting_seconds([p.order.num_tokens for p in planned.values()], load)
-        self._planned_s += float(planner.reading_seconds([sum(p.lag for p in planned.values())])[0])
-        is_fixed = any(request.job.speculation.num_tokens for request in planned)
-        self._grace_s = _FIXED_TIMEOUT_S if is_fixed else float(planner.verify_seconds(load))
+        reading_s = float(planner.reading_seconds([sum(each.lag for each in planned.values())])[0])
+        longest = [each.order.num_tokens for each in planned.values()]
+        self._planned_s = reading_s + planner.drafting_seconds(longest, load)
+        if any(request.job.speculation.num_tokens for request in planned):
+            self._grace_s, self._verify_share = _FIXED_TIMEOUT_S, 1.0
+        else:
+            lengths = [each.length for each in planned.values()]
+            self._grace_s = verify_s = float(planner.verify_seconds(load, sum(lengths)))
+            drafting_s = exposed * planner.drafting_seconds(lengths, load)
+            self._verify_share = verify_s / (verify_s + drafting_s)
         if traits.drafts_ahead and not step.prefilling:
             self._draft_ahead(step)
 
@@ -99,18 +106,10 @@ class ModelSource:
         """Once for each plan, after its verdicts. A busy drafter has to be waited for first."""
         if not self._sampling or (self.client.is_busy and not may_wait):
             return
-        start, orders = self._clock(), {}
-        requests = [request for request in self._sampling if request.seq_id >= 0]
+        start, requests = self._clock(), [each for each in self._sampling if each.seq_id >= 0]
         self._sampling = []
         self._ready = self.client.collect_earlier(requests, self._grace_s)
-        served = {draft.seq_id for draft in self._ready}
-        for request, (order, _, _, to_beat, depth) in self.planned.items():
-            room, host = request.max_draft_len, self._host_drafts.get(request)
-            if request.seq_id != order.seq_id or order.seq_id in served or room <= 0:
-                continue
-            if not host or expected_accepted(host.chances_after(request)[:depth]) < to_beat:
-                orders[request] = order if order.num_tokens <= room else order._replace(num_tokens=room)
-        self._sent = orders
+        self._sent = orders = self._still_needed(len(requests))
         if orders:
             self.client.order(orders, _TIMEOUT_FACTOR * self._planned_s + self._grace_s)
         self._spent_s = self._clock() - start
@@ -127,6 +126,25 @@ class ModelSource:
                 self._timing = new, spent_s
             drafts = drafts + new
         return drafts, spent_s
+
+    def _still_needed(self, num_requests: int) -> dict[Request, DraftOrder]:
+        """The planned orders, less those that the verdicts have made needless.
+
+        A draft from the host that has been right so far goes on, and costs no drafting time.
+        """
+        served, orders = {draft.seq_id for draft in self._ready}, {}
+        from_host = with_orders = 0.0  # expected tokens
+        for request, (order, length, _, num_expected) in self.planned.items():
+            room, host = request.max_draft_len, self._host_drafts.get(request)
+            if request.seq_id != order.seq_id or order.seq_id in served or room <= 0:
+                continue
+            own = expected_accepted(host.chances_after(request)[:length]) if host else 0.0
+            from_host, with_orders = from_host + own, with_orders + max(own, num_expected)
+            if own < num_expected:
+                is_whole = order.num_tokens <= room
+                orders[request] = order if is_whole else order._replace(num_tokens=room)
+        is_faster = num_requests + from_host >= (num_requests + with_orders) * self._verify_share
+        return {} if from_host and is_faster else orders
 
     def _read_prompts(
         self, prefilling: list[Request], running: list[Request], load: Load, exposed: float

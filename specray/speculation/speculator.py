@@ -37,7 +37,9 @@ class AdaptiveSpeculator(Speculator):
         self.history = history = AcceptanceHistory(traits.name if traits else "")
         self.selector = DraftSelector(planner, history, proposers, self.totals.num_proposed)
         self.head = HeadSource(planner, history, traits) if traits and not client else None
-        self.model = ModelSource(planner, history, traits, client, clock) if traits and client else None
+        self.model = (
+            ModelSource(planner, history, traits, client, clock) if traits and client else None
+        )
         self._timer = StepTimer(planner, self.totals)
         self._clock = clock
         self._drafting_s = 0.0  # for the step that is being planned

@@ -1,6 +1,5 @@
 """The target's answers to a sample of prompts, as the hidden states that led to each token."""
 
-from array import array
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,11 +7,14 @@ from torch import Tensor
 
 from specray.api.options import Options
 from specray.api.params import SamplingParams
+from specray.engine.block_table import RequestBlocks
 from specray.errors import InvalidRequestError
 from specray.llm import LLM
 from specray.models import hub
 from specray.models.checkpoint import Checkpoint
 from specray.prompts import Sample
+from specray.protocol.jobs import Sampling
+from specray.protocol.plans import Admission
 from specray.worker.batch import Segment
 from specray_kernels.quantized import widen
 
@@ -45,9 +47,8 @@ class Teacher(LLM):
             yield from (answers[i : i + sampling.n] for i in range(0, len(answers), sampling.n))
 
     def states(self, prompt: list[int], answers: list[list[int]]) -> list[Tensor]:
-        """[tokens, hidden size] for each answer. It overwrites the cache, so ends all answering."""
-        self._read(prompt[:-1], 0)
-        return [self._read([prompt[-1], *answer[:-1]], len(prompt) - 1) for answer in answers]
+        """[tokens, hidden size] for each answer."""
+        return [self._read([*prompt, *answer[:-1]], len(prompt)) for answer in answers]
 
     def lm_head(self) -> Tensor:
         """With its padding rows, which a saved head has too."""
@@ -57,13 +58,26 @@ class Teacher(LLM):
         weight = weights.matrix(spec.lm_head_name, shape, range(shape[0]), range(shape[1]))
         return widen(weight).to(self._runner.model.ops.device, weights.dtype)
 
-    @torch.no_grad()
-    def _read(self, token_ids: list[int], start: int) -> Tensor:
-        runner, size = self._runner, self._runner.settings.max_num_batched_tokens
-        blocks = array("i", range(-(-(start + len(token_ids)) // runner.settings.block_size)))
-        parts = [torch.empty(0, self.spec.hidden_size, dtype=torch.bfloat16)]
-        for at in range(0, len(token_ids), size):
+    @torch.inference_mode()
+    def _read(self, token_ids: list[int], num_prompt_tokens: int) -> Tensor:
+        """The states from the prompt's last token on. The engine is idle, and lends its blocks."""
+        runner, table, cache = self._runner, self._runner.table, self._engine.scheduler.cache
+        blocks, parts = RequestBlocks(seq_id=0), []
+        start = cache.admit(blocks, token_ids[:num_prompt_tokens])
+        assert start is not None
+        admission = Admission(0, token_ids, len(token_ids), Sampling(), len(token_ids), start)
+        sequence = table.add(admission)
+        while count := min(sequence.num_uncomputed, runner.settings.max_num_batched_tokens):
             runner.staging.reset()
-            segment = Segment(token_ids[at : at + size], start + at, blocks, 0)
-            parts.append(runner.hidden_states(segment).to("cpu", torch.bfloat16))
-        return torch.cat(parts)
+            cache.grow(blocks, sequence.num_computed + count)
+            runner.apply_blocks(cache.take_updates(), cache.take_copies())
+            table.write_counts(sequence)
+            inputs, states = runner.hidden_states([Segment(sequence.row, 0, count, 0)])
+            if runner.is_recurrent:
+                runner.commit_states(inputs, inputs.batch.query_starts[1:])
+            parts.append(states.to("cpu", torch.bfloat16))
+            sequence.num_computed += count
+            cache.commit(blocks, token_ids, sequence.num_computed)
+        cache.release(blocks)
+        table.remove(0)
+        return torch.cat(parts)[num_prompt_tokens - 1 - start :]

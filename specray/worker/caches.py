@@ -58,7 +58,9 @@ class Caches:
         for spec, buffer in zip(self._specs, self.buffers, strict=True):
             if isinstance(buffer, Tensor):
                 index = self.groups.index(spec.group)
-                source, destination = (np.s_[:, at[index], :, offset[index]] for at, offset in places)
+                source, destination = (
+                    np.s_[:, at[index], :, offset[index]] for at, offset in places
+                )
                 buffer[destination] = buffer[source]
 
     def _allocate(self, spec: CacheSpec, num_blocks: int) -> Cache:

@@ -33,7 +33,9 @@ def apply_bias(logits: Tensor, first_id: int, rows: LogitRows, staging: Staging)
             bans += [(row, origin + token, min_len) for token in banned if token in ids]
     if biases:
         cells = staging.upload(np.fromiter(biases, np.int64))
-        logits.view(-1).index_add_(0, cells, staging.upload(np.fromiter(biases.values(), np.float32)))
+        logits.view(-1).index_add_(
+            0, cells, staging.upload(np.fromiter(biases.values(), np.float32))
+        )
     if bans:  # while a head drafts, only the device knows a row's position
         own_rows, cells, min_lens = staging.upload(np.array(bans).T.copy())
         is_early = rows.positions[own_rows] < min_lens

@@ -54,7 +54,9 @@ class RequestTable:
             "draft_ids": MAX_NODES,
             "parents": MAX_NODES,
             "penalties": 3,
-        } | dict.fromkeys(("num_tokens", "num_computed", "temperature", "top_k", "top_p", "min_p"), 1)
+        } | dict.fromkeys(
+            ("num_tokens", "num_computed", "temperature", "top_k", "top_p", "min_p"), 1
+        )
         planes = {"seeds": len(NoiseStream), "block_ids": len(groups)}
         shapes = {name: (planes.get(name, 1), num_rows, w) for name, w in self._widths.items()}
         sizes = [math.prod(shape) for shape in shapes.values()]
@@ -64,10 +66,14 @@ class RequestTable:
         fields = {name: part.view(shape) for (name, shape), part in parts}
 
         def floats(name: str) -> Tensor:
-            return fields[name].view(torch.float32).flatten()
+            return torch.flatten(fields[name].view(torch.float32))
 
         self.seeds = fields["seeds"].view(torch.int64)[:, :, 0]  # [streams, rows]
-        self.top_k, self.top_p, self.min_p = fields["top_k"].flatten(), floats("top_p"), floats("min_p")
+        self.top_k, self.top_p, self.min_p = (
+            fields["top_k"].flatten(),
+            floats("top_p"),
+            floats("min_p"),
+        )
         self.tensors = Table(
             token_ids=fields["token_ids"][0],
             num_tokens=fields["num_tokens"].flatten(),
@@ -90,7 +96,11 @@ class RequestTable:
         token_ids = self.tensors.token_ids[row, : len(admission.token_ids)]
         self.staging.upload(np.array(admission.token_ids, np.int32), out=token_ids)
         self.write_counts(sequence)
-        penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
+        penalties = (
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+        )
         self._write("penalties", row, _bits("fff", *penalties))
         for name in ("temperature", "top_p", "min_p"):
             self._write(name, row, _bits("f", getattr(sampling, name)))
@@ -105,6 +115,7 @@ class RequestTable:
         return sequence
 
     def remove(self, seq_id: int) -> None:
+        self.flush()  # or a pending write could land in the row's next prompt
         self._free_rows.append(self.sequences.pop(seq_id).row)
 
     def append(self, sequence: Sequence, token_ids: list[int]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from specray.models.base import Model
 from specray.protocol.caches import RECURRENT, MemoryReport
+from specray.protocol.plans import BlockCopy, BlockUpdate
 from specray.worker import resources
 from specray.worker.batch import Inputs, Segment, Shape
 from specray.worker.caches import Caches
@@ -66,7 +67,16 @@ class Runner:
             sizes = settings.max_num_batched_tokens, num_seqs, len(model.group.share(vocab_size))
             self._graphs[self._target_pass] = Graphs(self._target_pass, self._new_inputs, *sizes)
             for stage in self._draft_passes if self.head else ():
-                self._graphs[stage] = Graphs(stage, self._new_inputs, num_seqs, num_seqs, vocab_size)
+                self._graphs[stage] = Graphs(
+                    stage, self._new_inputs, num_seqs, num_seqs, vocab_size
+                )
+
+    def apply_blocks(self, updates: Sequence[BlockUpdate], copies: Sequence[BlockCopy]) -> None:
+        """Carry out what a `CacheManager` has decided."""
+        for update in updates:
+            self.table.write_blocks(update)
+        if copies:
+            self.caches.copy_blocks(copies)
 
     def forward(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
         """The gathered batch, and this rank's columns of its logits. Both last until the next pass."""
@@ -135,4 +145,8 @@ class Runner:
         # Graphs keep memory of their own: their activations, and their logits once more.
         graphs = 2 * forward * min(GRAPH_BUCKETS[-1], num_tokens) // num_tokens
         num_stages = self.head.num_stages if self.head else 0
-        return max(forward, sampling) + graphs + num_stages * 2 * self.settings.max_num_seqs * vocab_size * 4
+        return (
+            max(forward, sampling)
+            + graphs
+            + num_stages * 2 * self.settings.max_num_seqs * vocab_size * 4
+        )

@@ -63,7 +63,9 @@ class Sampler:
         """
         return self._ops.rank(logits, self._process(logits, 0, rows), rows.keys, count)
 
-    def sample_from_top(self, logits: Tensor, rows: LogitRows) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def sample_from_top(
+        self, logits: Tensor, rows: LogitRows
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """[R] tokens for the `rejection` rule, and the [R, n] ids and probabilities behind them."""
         temperature = self._process(logits, 0, rows)
         top, ids = logits.topk(min(DRAFT_TOP_K, logits.shape[1]))

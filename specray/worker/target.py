@@ -46,7 +46,4 @@ class Target:
         for admission in plan.admitted:
             table.add(admission)
             self.verifier.add(admission)
-        for update in plan.blocks:
-            table.write_blocks(update)
-        if plan.copies:
-            runner.caches.copy_blocks(plan.copies)
+        runner.apply_blocks(plan.blocks, plan.copies)

@@ -47,7 +47,11 @@ class Verifier:
         if (grammar := admission.sampling.grammar) and self._runner.model.group.rank == 0:
             self._constraints[admission.seq_id] = self.grammars.start(grammar, output_ids)
         if admission.sampling.prompt_logprobs and not output_ids:
-            inherited = [] if admission.forked_from is None else self._prompt_logprobs[admission.forked_from]
+            inherited = (
+                []
+                if admission.forked_from is None
+                else self._prompt_logprobs[admission.forked_from]
+            )
             self._prompt_logprobs[admission.seq_id] = list(inherited)
 
     def remove(self, seq_id: int) -> None:
@@ -160,6 +164,8 @@ class Verifier:
                 of_prompt = self._prompt_logprobs.pop(chunk.seq_id, ())
                 verdict = verdict._replace(logprobs=own, prompt_logprobs=of_prompt)
             if constraint := self._constraints.get(chunk.seq_id):
-                verdict = verdict._replace(forced=constraint.commit(token_ids), error=constraint.error)
+                verdict = verdict._replace(
+                    forced=constraint.commit(token_ids), error=constraint.error
+                )
             verdicts.append(verdict)
         return verdicts

@@ -9,7 +9,7 @@ from specray.api.detokenizer import Detokenizer
 from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.config import DEFAULT_DRAFT_MODEL
-from specray.engine.request import Output
+from specray.protocol.jobs import Output
 from specray.models import hub
 from tests.support.tiny import BOS, OP, ST
 

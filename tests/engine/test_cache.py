@@ -1,4 +1,5 @@
 from specray import LLM, SamplingParams
+from tests.support.scripted import all_free
 from tests.support.tiny import greedy
 
 
@@ -35,7 +36,7 @@ def test_six_requests_in_room_for_two_are_preempted_and_unharmed(tiny, tiny_draf
     scheduler = llm._engine.scheduler
     assert scheduler.num_preemptions
     assert [each.token_ids for each in answers] == [each.token_ids for each in plain]
-    assert scheduler.pool.num_free == scheduler.pool.num_blocks
+    assert all_free(scheduler.cache)
 
 
 def test_a_block_is_found_only_after_its_own_prefix(tiny):

@@ -14,17 +14,14 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from benchmarks.synthetic import LLAMA_8B, LLAMA_70B, make_runner
-from specray.engine.messages import (
-    Admission,
-    Chunk,
-    DraftOrder,
-    DraftPlan,
-    HeadOrder,
-    Plan,
-    Sampling,
-)
+from specray.protocol.plans import Admission
+from specray.protocol.plans import Chunk
+from specray.protocol.drafts import DraftOrder
+from specray.protocol.plans import DraftPlan
+from specray.protocol.plans import Plan
+from specray.protocol.jobs import Sampling
 from specray.models.spec import Mixture, MtpSpec
-from specray.proposers.drafter import Drafter
+from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.target import Target
 from specray_kernels.gpu import TritonOps
 
@@ -81,7 +78,7 @@ def run_steps(spec, rejection, quantization=None):
     runner = make_runner(spec, ops, max_num_batched_tokens=2048, head=head, **settings)
     runner.allocate(256)
     admitted, blocks = [Admission(0, [1] * 2000, 2000, SAMPLING)], list(range(128))
-    target, drafter = Target(runner), Drafter(runner)
+    target, drafter = Target(runner), DraftModel(runner)
     checked(target.execute, Plan([], admitted, [Chunk(0, 0, 2000, 0, blocks, True, None)]))
     if head:
         draft = checked(target.execute, Plan([], [], [], [HeadOrder(0, 128, [], 4)]))[0].draft

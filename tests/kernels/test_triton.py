@@ -12,14 +12,15 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from benchmarks.synthetic import TINY, make_runner
-from specray.blueprint import Blueprint
-from specray.engine.inline import Inline
-from specray.engine.messages import Sampling
-from specray.engine.request import Job, Speculation
+from specray.resolved import ResolvedConfig
+from specray.protocol.executor import InlineExecutor
+from specray.protocol.jobs import Sampling
+from specray.protocol.jobs import Job
+from specray.protocol.jobs import Speculation
 from specray.models.parallel import Group
 from specray.models.spec import Mixture, MtpSpec
-from specray.proposers.draft_model import DraftModelProposer
-from specray.proposers.drafter import Drafter
+from specray.speculation.proposers.draft_model import DraftModelClient
+from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.batch import Segment
 from specray.worker.target import Target
 from specray_kernels.reference import ReferenceOps
@@ -41,10 +42,10 @@ def generate(ops, group=None, num_drafted=3, use_graphs=None, max_tokens=7, spec
     draft = make_runner(spec, ops, drift=0.2, **SMALL, **settings)
     for runner in (target, draft):
         runner.allocate(40, use_graphs)
-    draft_model = DraftModelProposer(64, 4)
-    draft_model.attach(0, Inline(Drafter(draft).execute))
-    blueprint = Blueprint(target.settings, draft.settings, Speculation(), None, 0)
-    engine = blueprint.build_engine(40, roofline(), Inline(Target(target).execute), draft_model)
+    draft_model = DraftModelClient(64, 4)
+    draft_model.attach(0, InlineExecutor(DraftModel(draft).execute))
+    resolved = ResolvedConfig(target.settings, draft.settings, Speculation(), None, 0)
+    engine = resolved.build_engine(40, roofline(), InlineExecutor(Target(target).execute), draft_model)
     for i, sampling in enumerate(SAMPLINGS):
         prompt = list(range(i, 9 * i + 3))
         engine.add(Job(str(i), prompt, max_tokens, sampling, Speculation(("draft",), num_drafted)))

@@ -4,7 +4,8 @@ from multiprocessing import AuthenticationError
 
 import pytest
 
-from specray.engine.messages import Distribution, Draft
+from specray.protocol.drafts import Distribution
+from specray.protocol.drafts import Draft
 from specray.serve.channel import Channel, Listener
 
 

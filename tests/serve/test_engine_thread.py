@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from specray.engine.request import Job, Output
+from specray.protocol.jobs import Job
+from specray.protocol.jobs import Output
 from specray.serve.engine_thread import EngineThread, MessagePacer
 
 

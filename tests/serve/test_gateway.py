@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import httpx
 
 from specray.config import ServeConfig
-from specray.serve.app import make_blueprint
+from specray.serve.app import resolve_for_serving
 from specray.serve.gateway import Gateway, GatewaySettings
 from tests.support.in_process import LocalHandle
 
@@ -16,7 +16,7 @@ def replica(limit):
 def test_the_reported_context_is_the_least_that_a_replica_holds(tiny, monkeypatch):
     config, handle, clock = ServeConfig(model=tiny), LocalHandle([]), SimpleNamespace(now=1.0)
     monkeypatch.setattr("specray.serve.gateway.monotonic", lambda: clock.now)
-    gateway = Gateway(make_blueprint(config, has_gpu=False), GatewaySettings.of(config), handle)
+    gateway = Gateway(resolve_for_serving(config, has_gpu=False), GatewaySettings.of(config), handle)
     transport = httpx.ASGITransport(gateway.__serve_build_asgi_app__())
 
     async def reported(*limits, after_s=60):

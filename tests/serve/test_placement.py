@@ -3,7 +3,7 @@ import pytest
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.serve.actors import gpu_index
-from specray.serve.app import make_blueprint
+from specray.serve.app import resolve_for_serving
 from specray.serve.placement import Placement
 
 
@@ -62,4 +62,4 @@ def test_an_actor_finds_its_gpu_among_the_visible_ones():
 def test_a_profile_may_name_only_proposers_that_run(tiny):
     config = ServeConfig(model=tiny, profiles={"fast": {"proposers": "head"}})
     with pytest.raises(ConfigError, match="the profile fast needs head"):
-        make_blueprint(config, has_gpu=False)
+        resolve_for_serving(config, has_gpu=False)

@@ -14,7 +14,7 @@ from specray import Client, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_DRAFT_MODEL
 from specray.errors import ConfigError, UnavailableError
 from specray.models import hub
-from specray.models.families import read_spec
+from specray.models.config import read_spec
 from specray.serve.loopback import check_listeners
 from tests.support.heads import Glm
 from tests.support.language import make_text, save_trained_pair

@@ -1,4 +1,4 @@
-from specray.engine.request import Job
+from specray.protocol.jobs import Job
 from specray.serve.routing import PrefixAffinity
 
 

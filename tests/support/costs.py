@@ -1,10 +1,10 @@
 """Made-up cost curves, so that the planner's decisions do not depend on the test's machine."""
 
-from specray.engine.costs import CostCurve, Costs
+from specray.speculation.costs import CostCurve, Costs
 
 
 class FixedCurve(CostCurve):
-    def observe(self, passes, context, seconds):
+    def observe(self, passes, context, seconds, num_pairs=0):
         pass
 
 

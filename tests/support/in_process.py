@@ -21,7 +21,7 @@ from ray.serve.exceptions import RayServeException
 from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
 from specray.config import ServeConfig
 from specray.errors import SpecrayError
-from specray.serve.app import make_blueprint
+from specray.serve.app import resolve_for_serving
 from specray.serve.engine_service import EngineService
 from specray.serve.gateway import Gateway, GatewaySettings
 from tests.support.engines import LocalWorkers
@@ -107,7 +107,7 @@ class InProcessServer(Service):
     def __init__(self, **settings):
         self.key = settings.get("api_key")
         self._config = ServeConfig(**settings)
-        self._blueprint = make_blueprint(self._config, has_gpu=False)
+        self._resolved = resolve_for_serving(self._config, has_gpu=False)
         self._failures = []
 
     def __enter__(self):
@@ -132,9 +132,9 @@ class InProcessServer(Service):
         assert self._failures == []
 
     async def _serve(self, workers, started):
-        blueprint, on_failure = self._blueprint, self._failures.append
-        replica = EngineService("local", blueprint, workers.engine, workers, 5, on_failure)
-        gateway = Gateway(blueprint, GatewaySettings.of(self._config), LocalHandle([replica]))
+        resolved, on_failure = self._resolved, self._failures.append
+        replica = EngineService("local", resolved, workers.engine, workers, 5, on_failure)
+        gateway = Gateway(resolved, GatewaySettings.of(self._config), LocalHandle([replica]))
         rpc = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
         add_InferenceServicer_to_server(_Servicer(gateway), rpc)
         add_HealthServicer_to_server(_Servicer(gateway), rpc)

@@ -35,7 +35,7 @@ def sharded_llm(size, model, **settings):
 
     def execute(plan):
         first, *others = pool.map(lambda rank: rank.execute(plan), ranks)
-        assert all(verdicts == first for verdicts in others)
+        assert all(result[:2] == first[:2] for result in others)
         return first
 
     ranks = on_ranks(size, load)

@@ -1,5 +1,7 @@
 """Models whose logits are a function of the context, inside the real engine and workers."""
 
+import bisect
+import functools
 import math
 from dataclasses import replace
 from unittest import mock
@@ -7,8 +9,11 @@ from unittest import mock
 import torch
 
 from specray import LLM
-from specray.blueprint import Blueprint
+from specray.config import EngineConfig
+from specray.models.base import States
 from specray.models.parallel import Group
+from specray.protocol.caches import PagedCache
+from specray.resolve import resolve
 from specray.worker.runner import Runner
 from specray_kernels import select_ops
 from tests.support.costs import roofline
@@ -16,33 +21,60 @@ from tests.support.tiny import VOCAB_SIZE
 
 
 class ScriptedModel:
-    """Its KV is the token itself, so a wrong block or slot gives the script a wrong context."""
+    """Its KV is the token itself, so a wrong block or slot gives the script a wrong context.
 
-    def __init__(self, script, spec):
+    With a `window`, it has a second cache, which must agree with the first within that window.
+    """
+
+    def __init__(self, script, spec, window=0):
         self.script, self.spec, self.group = script, spec, Group()
         self.ops = select_ops(torch.device("cpu"), torch.float32, 1)
+        self.cache_specs = [PagedCache(1, 1, 1, each) for each in sorted({0, window})]
 
-    def new_cache(self, num_blocks, block_size):
-        return [torch.full((1, num_blocks, block_size), -1, dtype=torch.int32)]
+    def forward(self, token_ids, caches, raggeds, taps=(), rows=None):
+        views = []
+        for spec, cache in zip(self.cache_specs, caches, strict=True):
+            views.append(CachedTokens(cache, raggeds[spec.group], spec.window))
+            cache.numpy().reshape(-1)[raggeds[spec.group].slots.numpy()] = token_ids.numpy()
+        logits = torch.full((len(rows), VOCAB_SIZE), -math.inf)
+        for row, token in zip(logits.numpy(), rows.tolist(), strict=True):
+            context, *windows = (view.seen_by(token) for view in views)
+            assert all(context[-len(each) :] == each for each in windows)
+            for token_id, logit in self.script(context).items():
+                row[token_id] = logit
+        return States(None, [], None, logits)
 
-    def forward(self, token_ids, logit_rows, ragged, cache):
-        cache[0].view(-1)[ragged.slots] = token_ids
-        blocks, block_ids = cache[0][0].numpy(), ragged.block_ids.numpy()
-        requests = torch.bucketize(logit_rows, ragged.query_starts, right=True) - 1
-        starts, lengths = ragged.block_starts[requests], ragged.positions[logit_rows] + 1
-        logits = torch.full((len(logit_rows), VOCAB_SIZE), -math.inf)
-        for row, start, length in zip(
-            logits.numpy(), starts.tolist(), lengths.tolist(), strict=True
-        ):
-            own = block_ids[start : start + math.ceil(length / blocks.shape[1])]
-            for token, logit in self.script(blocks[own].ravel()[:length].tolist()).items():
-                row[token] = logit
-        return logits
+    def logits(self, normed):
+        return normed
+
+
+class CachedTokens:
+    def __init__(self, cache, ragged, window):
+        self.blocks, self.window = cache.numpy()[0, :, 0, :, 0], window
+        self.block_ids, self.block_starts = ragged.block_ids.numpy(), ragged.block_starts.tolist()
+        self.starts, self.positions = ragged.query_starts.tolist(), ragged.positions.tolist()
+        self.ancestors = ragged.ancestors.tolist()
+
+    def seen_by(self, token):
+        length, bits = self.positions[token] + 1, self.ancestors[token]
+        first_node = length - bits.bit_count()
+        start = self.block_starts[bisect.bisect_right(self.starts, token) - 1]
+        num_blocks = math.ceil((first_node + bits.bit_length()) / self.blocks.shape[1])
+        entries = self.blocks[self.block_ids[start : start + num_blocks]].ravel()
+        entries = entries[: first_node + bits.bit_length()].astype(int).tolist()
+        if bits & (bits + 1):
+            entries[first_node:] = [x for i, x in enumerate(entries[first_node:]) if bits >> i & 1]
+        return entries[-self.window :]
+
+
+@functools.cache
+def _resolve(config):
+    return resolve(EngineConfig.model_validate_json(config), has_gpu=False)
 
 
 def scripted_llm(folder, target, draft=None, costs=None, **settings):
     """`target` and `draft` map a context to {token: logit}; other tokens are impossible."""
-    scripts = iter([target, draft])
+    scripts, costs = iter([target, draft]), costs or roofline()
 
     def load(worker):
         return Runner(ScriptedModel(next(scripts), worker.model), worker)
@@ -51,7 +83,9 @@ def scripted_llm(folder, target, draft=None, costs=None, **settings):
         settings = {"speculative_model": folder, "proposers": ["draft"]} | settings
     with (
         mock.patch("specray.llm._load", load),
-        mock.patch.object(Blueprint, "profile", return_value=costs or roofline()),
+        mock.patch("specray.llm.resolve", lambda config, _: _resolve(config.model_dump_json())),
+        mock.patch("specray.assembly.profile_ranks", return_value=costs),
+        mock.patch("specray.assembly.profile_draft_model", return_value=costs.draft),
     ):
         return LLM(folder, **{"num_speculative_tokens": 4, "device": "cpu"} | settings)
 
@@ -67,7 +101,7 @@ def always(probs):
 
 
 def draft_model_of(llm):
-    return llm._engine.speculator.drafters.proposer
+    return llm._engine.speculator.model.client
 
 
 def drafter_of(llm):
@@ -75,6 +109,27 @@ def drafter_of(llm):
 
 
 def drafting_ahead(llm):
-    speculator = llm._engine.speculator
-    speculator.drafters = replace(speculator.drafters, drafts_ahead=True)
+    orders = llm._engine.speculator.model.orders
+    orders.traits = replace(orders.traits, drafts_ahead=True)
     return llm
+
+
+def overlapping(llm, costs=None):
+    """As under Ray, with steps so short that the next plan is sent before the last result."""
+    speculator = llm._engine.speculator
+    speculator.overlaps, speculator.planner.costs = True, costs or roofline(0.001, ridge=64)
+    return llm
+
+
+def record_plans(llm):
+    """Returns a list that gets each plan of the target, and how many were in flight before it."""
+    engine, plans = llm._engine, []
+    submit = engine._target.submit
+    engine._target.submit = lambda plan: (
+        plans.append((plan, len(engine._in_flight))) or submit(plan)
+    )
+    return plans
+
+
+def all_free(cache):
+    return all(pool.num_free == pool.num_blocks for pool in cache.pools.values())

@@ -49,7 +49,7 @@ class DraftModelClient:
 
     def collect_earlier(self, requests: Sequence[Request], timeout_s: float) -> list[Draft]:
         """The drafts that were made ahead, or came late, and fit what has been committed since."""
-        deadline, drafts, prepared = time.monotonic() + timeout_s, [], set()
+        deadline, drafts, prepared = time.monotonic() + timeout_s, list[Draft](), set()
         for link in self.links.values():
             seq_ids, link.ahead_for = link.ahead_for, set()
             prepared |= seq_ids
@@ -103,7 +103,9 @@ class DraftModelClient:
             else:
                 link = min(links, key=lambda link: (link.late, len(link.num_sent)))
                 link.num_sent[request.seq_id] = 0
-            shares[link][request] = order if order.num_tokens <= room else order._replace(num_tokens=room)
+            shares[link][request] = (
+                order if order.num_tokens <= room else order._replace(num_tokens=room)
+            )
         return {link: share for link, share in shares.items() if share}
 
 

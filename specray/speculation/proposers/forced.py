@@ -11,9 +11,7 @@ class ForcedProposer:
         forced = list(request.forced[:limit])
         if not forced:
             return None
-        return Draft(
-            request.seq_id, len(request.token_ids), forced, [1.0] * len(forced), "grammar"
-        )
+        return Draft(request.seq_id, len(request.token_ids), forced, [1.0] * len(forced), "grammar")
 
     def prefill(self, request: Request) -> None:
         pass

@@ -50,7 +50,9 @@ def draft_ahead(
             if depth < length:
                 first, count = trunk_len + depth * len(drafts), len(drafts)
                 sequences.append(sequence)
-                segments.append(Segment(sequence.row, sequence.num_uncomputed + first, count, count))
+                segments.append(
+                    Segment(sequence.row, sequence.num_uncomputed + first, count, count)
+                )
                 # The last level is never computed, so its tokens overwrite the level before.
                 first += count * (depth + 1 < length)
                 cells += [(sequence.row, node) for node in range(first, first + count)]
@@ -76,7 +78,9 @@ def _choose_outcomes(
     for sequence, (order, _) in zip(sequences, orders, strict=True):
         runner.table.write_draft(sequence.row, Draft(order.seq_id, 0, list(order.assumed)))
         num_nodes = len(order.assumed)
-        segments.append(Segment(sequence.row, 0, sequence.num_uncomputed + num_nodes, num_nodes + 1))
+        segments.append(
+            Segment(sequence.row, 0, sequence.num_uncomputed + num_nodes, num_nodes + 1)
+        )
     inputs, logits = runner.draft(0, segments)
     rows = LogitRows(sequences, segments, inputs.batch)
     scores, ids = (each.tolist() for each in sampler.rank(logits, rows, _NUM_RANKED))

@@ -115,7 +115,9 @@ def _still_drafting(
         if num_tokens > depth and min_survivals:
             scores = scores or last.scores.tolist()
             survivals[index] *= chances[confidence_bin(confidence(scores[row][0] - scores[row][1]))]
-        if num_tokens > depth and (not min_survivals or survivals[index] >= min_survivals[depth - 1]):
+        if num_tokens > depth and (
+            not min_survivals or survivals[index] >= min_survivals[depth - 1]
+        ):
             active.append(index)
     return active
 

@@ -62,10 +62,12 @@ class DraftModel(ChainDrafter):
                 length = min(length, self.cache.capacity(blocks) - end + 1)
                 count *= self.cache.grow(blocks, end + max(length - 1, 0))
             if count:
-                fitted.append(order if length == order.num_tokens else order._replace(num_tokens=length))
+                fitted.append(
+                    order if length == order.num_tokens else order._replace(num_tokens=length)
+                )
                 num_read.append(count)
                 budget -= count
-        self._apply_blocks()
+        self.runner.apply_blocks(self.cache.take_updates(), self.cache.take_copies())
         if not fitted:
             return list
         read = self._launch(fitted, num_read)
@@ -93,7 +95,7 @@ class DraftModel(ChainDrafter):
                 self.cache.grow(blocks, end + count * order.num_tokens)
                 fitted.append((order, count))
                 budget -= end - sequence.num_computed
-        self._apply_blocks()
+        self.runner.apply_blocks(self.cache.take_updates(), self.cache.take_copies())
         drafts = draft_ahead(self.runner, self._sampler, fitted) if fitted else []
         for order, _ in fitted:
             sequence = self._sequences[order.seq_id]
@@ -161,9 +163,3 @@ class DraftModel(ChainDrafter):
     def _preempt(self, seq_id: int) -> None:
         self.cache.release(self.blocks[seq_id])
         self._guesses.pop(seq_id, None)
-
-    def _apply_blocks(self) -> None:
-        for update in self.cache.take_updates():
-            self.runner.table.write_blocks(update)
-        if copies := self.cache.take_copies():
-            self.runner.caches.copy_blocks(copies)

@@ -9,12 +9,18 @@ import pytest
 import torch
 
 from specray import SamplingParams, SpeculationParams
-from specray.engine.messages import Sampling
-from specray.engine.request import Job, Speculation
+from specray.protocol.jobs import Job, Sampling, Speculation
 from specray_kernels import noise
 from specray_kernels.cpu import CpuOps
 from tests.support.costs import roofline
-from tests.support.scripted import always, draft_model_of, drafter_of, says, scripted_llm
+from tests.support.scripted import (
+    always,
+    draft_model_of,
+    drafter_of,
+    overlapping,
+    says,
+    scripted_llm,
+)
 
 AUTO = Speculation(("draft",))
 
@@ -30,7 +36,8 @@ class Bench:
         draft = draft or (lambda context: target(context) if self.right else {201: 0.0})
         self.llm = scripted_llm(folder, target, draft, num_speculative_tokens="auto", **settings)
         self.engine, self.plans, self.steps = self.llm._engine, [], []
-        self.engine.speculator.clock = lambda: self.time
+        speculator = self.engine.speculator
+        self.engine._clock = speculator._clock = speculator.model._clock = lambda: self.time
         self._spy(draft_model_of(self.llm).links[0].executor, self.plans, 0.0)
         self._spy(self.engine._target, self.steps, 0.1)
 
@@ -87,7 +94,7 @@ def test_profiles_learn_apart(tiny):
         bench.run(20)
         bench.engine.abort(name)
     for profile, drafts in [("poems", False), ("code", True)]:
-        bench.engine.speculator._probe_credit_s = 0
+        bench.engine.speculator.model.orders._probe_credit_s = 0
         bench.add(profile, speculation=AUTO._replace(profile=profile))
         assert bool(bench.run(2)[0]) == drafts
         bench.engine.abort(profile)
@@ -98,7 +105,7 @@ def test_a_short_answer_to_a_long_prompt_never_reaches_the_drafter(tiny):
     bench.add("short", range(1, 241), max_tokens=3)
     assert bench.run(3) == (0, 0)
     bench.add("long", range(240), max_tokens=200)
-    assert bench.run(1) == (0, 1)
+    assert bench.run(1) == (0, 2)  # to read the prompt, and to draft after the first token
 
 
 def test_a_cached_prompt_is_free_only_if_the_drafter_has_read_it_too(tiny):
@@ -146,13 +153,12 @@ def test_max_step_ms_cuts_a_prompt_only_while_someone_decodes(tiny):
         assert bench.steps[-1].chunks[-1].num_tokens == expected
 
 
-def test_with_nothing_to_draft_plans_go_ahead_again(tiny):
-    bench = Bench(tiny, proposers="draft,lookup")
-    bench.engine._plans_ahead = True
-    bench.add("a", speculation=Speculation(("lookup",)))
-    bench.run(10)
-    ahead = [bool(bench.run(1) and bench.engine._in_flight) for _ in range(45)]
-    assert 30 <= sum(ahead) < 45
+def test_with_nothing_to_draft_steps_overlap_unless_they_are_long(tiny):
+    for step_s, overlaps in [(0.005, True), (0.1, False)]:
+        bench = Bench(tiny, proposers="draft,lookup")
+        overlapping(bench.llm, roofline(step_s))
+        bench.add("a", speculation=Speculation(("lookup",)))
+        assert {bool(bench.run(1) and bench.engine._in_flight) for _ in range(45)} == {overlaps}
 
 
 @pytest.mark.parametrize(
@@ -222,7 +228,7 @@ def test_rejection_stays_exact_under_the_planner_by_enumeration(tiny, monkeypatc
     monkeypatch.setattr(noise, "uniform", uniform)
     speculator, outcomes, drafted = llm._engine.speculator, Counter(), set()
     while True:
-        speculator._record = type(speculator._record)("draft")
+        speculator.history.__init__("draft")
         (answer,) = llm.generate([[0]], SamplingParams(max_tokens=4))
         outcomes[tuple(answer.token_ids)] += chooser.weight
         drafted.add(answer.speculation.drafted_tokens)

@@ -5,11 +5,9 @@ from concurrent.futures import Future
 import pytest
 
 from specray import LLM, SamplingParams, SpeculationParams
-from specray.engine.inline import Inline
-from specray.engine.messages import Sampling
-from specray.engine.request import Job, Speculation
 from specray.errors import ConfigError
-from specray.proposers.drafter import Drafter
+from specray.protocol.executor import InlineExecutor
+from specray.protocol.jobs import Job, Sampling, Speculation
 from tests.support.scripted import draft_model_of, drafter_of, says, scripted_llm
 from tests.support.tiny import VOCAB_SIZE, save_model
 
@@ -52,7 +50,7 @@ def test_a_twin_is_always_accepted_after_steps_without_drafts(tiny):
     request.job = request.job._replace(speculation=Speculation(("draft",), 0))
     assert steps(engine, 9) == [(0, 0)] * 9
     request.job = request.job._replace(speculation=DRAFTS)
-    assert steps(engine, 40) == [(4, 4)] * 40
+    assert steps(engine, 41)[1:] == [(4, 4)] * 40  # an order is planned a step ahead
 
 
 def test_a_twin_is_always_accepted_after_preemption(tiny):
@@ -68,20 +66,20 @@ def test_decoding_outlives_a_drafter_and_its_replacement_is_always_accepted(tiny
     engine, drafter = llm._engine, drafter_of(llm)
     engine.add(Job("a", PROMPT, 300, Sampling(temperature=1), DRAFTS))
     steps(engine, 3)
-    drafter.sequences.clear()  # its next plan raises
-    assert steps(engine, 3) == [(0, 0)] * 3
-    draft_model_of(llm).attach(0, Inline(Drafter(drafter.runner).execute))
-    assert steps(engine, 40) == [(4, 4)] * 40
+    drafter.runner.table.sequences.clear()  # its next plan raises
+    assert steps(engine, 4)[1:] == [(0, 0)] * 3  # one draft had been made already
+    draft_model_of(llm).attach(0, InlineExecutor(drafter_of(twins(tiny)).execute))
+    assert steps(engine, 41)[1:] == [(4, 4)] * 40
 
 
 def test_several_drafters_share_the_requests_and_keep_them(tiny):
     llm = twins(tiny)
     second = drafter_of(twins(tiny))
-    draft_model_of(llm).attach(1, Inline(second.execute))
+    draft_model_of(llm).attach(1, InlineExecutor(second.execute))
     for name in "abcd":
         llm._engine.add(Job(name, list(name.encode()) * 9, 99, Sampling(temperature=1), DRAFTS))
     assert steps(llm._engine, 6)[4:] == [(4, 4)] * 20
-    assert len(drafter_of(llm).sequences) == len(second.sequences) == 2
+    assert len(drafter_of(llm).blocks) == len(second.blocks) == 2
 
 
 def test_a_request_beyond_the_drafts_context_goes_on_beside_a_short_one(tiny, tmp_path):
@@ -169,4 +167,4 @@ def test_a_draft_that_arrives_after_an_abort_or_a_preemption_is_dropped(tiny, ho
     steps(engine, 1)
     delayed.deliver()
     assert steps(engine, 1) == [(0, 0)]
-    assert list(delayed.drafter.sequences) == [engine._requests["a"].lease]
+    assert list(delayed.drafter.blocks) == [engine._requests["a"].seq_id]

@@ -7,6 +7,7 @@ from tests.support.costs import roofline
 from tests.support.heads import KINDS
 from tests.support.language import make_text, save_trained_pair
 from tests.support.ranks import sharded_llm
+from tests.support.scripted import all_free, overlapping, record_plans
 
 PLAIN, HEAD = SpeculationParams(enabled=False), SpeculationParams(num_tokens=3, proposers="head")
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -41,15 +42,38 @@ def test_in_batches_with_chunked_prompts_and_then_after_prefix_hits(pair):
 def test_the_first_draft_after_a_prefix_hit_is_the_cold_one(pair):
     """The cached block was followed by another token, and one token is left to compute."""
     llm, drafts = LLM(**pair), []
-    proposer = llm._engine.speculator.drafters.proposer
-    propose = proposer.propose
-    proposer.propose = lambda *arguments: drafts.append(propose(*arguments)) or drafts[-1]
+    execute = llm._engine._target._execute
+
+    def record(plan):
+        result = execute(plan)
+        drafts.extend(result.drafts)
+        return result
+
+    llm._engine._target._execute = record
     short, prompt = SamplingParams(temperature=0, max_tokens=5), make_text(0, 0, 9)
     llm.generate([prompt], short, HEAD, cache_salt="cold")
     llm.generate([[*prompt[:8], 5]], short, PLAIN)
     num_cold = len(drafts)
     assert llm.generate([prompt], short, HEAD)[0].usage.cached_tokens == 8
-    assert drafts[num_cold][0][1:] == drafts[0][0][1:]
+    assert drafts[num_cold][1:] == drafts[0][1:]
+
+
+@pytest.mark.parametrize("length", [3, "auto"])
+def test_each_plan_is_sent_before_the_last_result_and_verifies_the_draft_made_there(pair, length):
+    llm = overlapping(LLM(**pair, num_speculative_tokens=length))
+    plans = record_plans(llm)
+    (answer,) = llm.generate([make_text(0, 0, 3)], GREEDY.model_copy(update={"max_tokens": 9}))
+    assert answer.token_ids == make_text(0, 3, 9)
+    assert answer.speculation.target_steps <= 4
+    assert all(num_in_flight == 1 for plan, num_in_flight in plans[1:] if plan.chunks)
+    check(llm)
+
+
+def test_overlapping_steps_through_preemptions(pair):
+    llm = overlapping(LLM(**pair, kv_cache_tokens=40))
+    check(llm)
+    assert llm._engine.scheduler.num_preemptions
+    assert all_free(llm._engine.scheduler.cache)
 
 
 def test_on_two_ranks(pair):
@@ -59,11 +83,11 @@ def test_on_two_ranks(pair):
 
 def test_through_preemptions_and_graphs(pair):
     llm = LLM(**pair, kv_cache_tokens=40)
-    llm._target.runner.allocate(10, use_graphs=True)
+    llm._target.runner.allocate({0: 10}, use_graphs=True)
     check(llm)
     scheduler = llm._engine.scheduler
     assert scheduler.num_preemptions
-    assert scheduler.pool.num_free == 10
+    assert all_free(scheduler.cache)
 
 
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
@@ -83,4 +107,7 @@ def test_the_planner_uses_it_beside_lookup_and_the_text_stays(pair):
     for sampling in (GREEDY, hot):
         planned, plain = (llm.generate(PROMPTS, sampling, each) for each in (None, PLAIN))
         assert [answer.token_ids for answer in planned] == [answer.token_ids for answer in plain]
-    assert min(llm._engine.speculator.num_proposed["", name] for name in ("head", "lookup")) > 20
+    assert (
+        min(llm._engine.speculator.totals.num_proposed["", name] for name in ("head", "lookup"))
+        > 20
+    )

@@ -2,7 +2,7 @@ import pytest
 
 from specray import LLM, SamplingParams, SpeculationParams
 from tests.support.costs import roofline
-from tests.support.scripted import draft_model_of, drafter_of, drafting_ahead
+from tests.support.scripted import all_free, draft_model_of, drafter_of, drafting_ahead
 
 PROMPTS = [list(b"The quick brown fox"), list(b"jumps over")]
 
@@ -36,7 +36,7 @@ def test_hits_and_misses_give_the_drafts_that_would_have_been_made_anyway(
     assert llm.generate(PROMPTS, sampling) == in_turn.generate(PROMPTS, sampling)
     assert draft_model_of(llm).num_hits > 20
     assert draft_model_of(llm).num_misses > 5
-    assert drafter_of(llm).pool.num_free == drafter_of(llm).pool.num_blocks
+    assert all_free(drafter_of(llm).cache)
 
 
 def test_under_auto_the_text_is_plain_decodings(tiny, tiny_draft):
