@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 CSRC := $(wildcard kernels/specray_kernels/cpu/csrc/*)
 PROTO := specray/api/proto/inference.proto
 

@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+
+# Read as torch loads. Its idle threads would otherwise spin, on cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -18,10 +22,23 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under xdist, one worker takes all tests that start Ray, and so shares one server."""
-    for item in items:
-        if item.get_closest_marker("ray") and config.pluginmanager.hasplugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group("ray"))
+    """Tests that share a cluster or a server go to one xdist worker, and the slowest go first."""
+    items.sort(key=lambda item: (_group(item)[0], bool(item.get_closest_marker("stops_server"))))
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if name := _group(item)[1]:
+                item.add_marker(pytest.mark.xdist_group(name))
+
+
+def _group(item):
+    """The test's place in the order, and the name of its group, if it has one."""
+    if item.get_closest_marker("ray"):
+        if "cluster" in item.fixturenames:
+            return 0, "cluster"
+        return (1, "ray-server") if "server" in item.fixturenames else (2, None)
+    if "overlay" in item.fixturenames:
+        return 3, "kubernetes"
+    return (4, "server") if "server" in item.fixturenames else (5, None)
 
 
 def pytest_runtest_setup(item):

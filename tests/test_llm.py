@@ -8,6 +8,11 @@ from specray import LLM, SamplingParams, SpecrayError, SpeculationParams
 from tests.support.tiny import edit_json
 
 
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny)
+
+
 def test_it_generates_without_importing_ray(tiny):
     program = (
         "import sys, specray;"
@@ -18,8 +23,8 @@ def test_it_generates_without_importing_ray(tiny):
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "9 False\n"
 
 
-def test_one_prompt_of_any_kind_needs_no_list_around_it(tiny):
-    llm, sampling = LLM(tiny), SamplingParams(max_tokens=3, temperature=0)
+def test_one_prompt_of_any_kind_needs_no_list_around_it(llm):
+    sampling = SamplingParams(max_tokens=3, temperature=0)
     for prompt in ("hi", [1, 2], [{"role": "user", "content": "hi"}]):
         assert llm.generate(prompt, sampling)[0].text == llm.generate([prompt], sampling)[0].text
 
@@ -47,6 +52,6 @@ def test_unset_sampling_comes_from_the_models_generation_config(tiny, tmp_path):
         (("a", None, SpeculationParams(proposers=["draft"])), "does not run draft"),
     ],
 )
-def test_a_bad_request_is_named(tiny, arguments, named):
+def test_a_bad_request_is_named(llm, arguments, named):
     with pytest.raises(SpecrayError, match=named):
-        LLM(tiny).generate(*arguments)
+        llm.generate(*arguments)

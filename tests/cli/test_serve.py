@@ -1,3 +1,4 @@
+import io
 import socket
 import subprocess
 import sys
@@ -5,17 +6,31 @@ import sys
 import pytest
 
 from cluster.local import free_ports
+from specray.cli import main
 from specray.config import CommandConfig, read_config_file
 from specray.errors import ConfigError
 from specray.validation import parse
 
 
 def refusal(*arguments):
-    command = [sys.executable, "-m", "specray", *map(str, arguments)]
-    result = subprocess.run(command, input="hi\n", capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
+    """What `main` hands to `sys.exit`, which prints a text and exits with 1."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["specray", *map(str, arguments)])
+        patch.setattr(sys, "stdin", io.StringIO("hi\n"))
+        patch.setattr(sys, "stdout", io.StringIO())
+        # A setting that is wrongly accepted must not start Ray in this process.
+        patch.setattr("specray.serve.local.prepare_environment", lambda: pytest.fail("accepted"))
+        with pytest.raises(SystemExit) as ending:
+            main()
+    (line,) = ending.value.code.splitlines()
     return line
+
+
+def test_a_refusal_is_one_line_on_stderr_and_status_1():
+    command = [sys.executable, "-m", "specray", "serve", "--port", "0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, line.startswith("specray: port")) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""One cluster of a head and two workers. Its tests run in order, each on the last one's state."""
+"""One cluster of a head and two workers.
+
+Each test names the state that it needs by a fixture, which deploys only if the cluster is in
+another state. So the tests pass in any order, and this order needs the fewest deployments.
+"""
 
 import contextlib
 import itertools
@@ -8,7 +12,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 import pytest
 
@@ -22,11 +25,24 @@ from tests.support.tiny import edit_json, save_model
 pytestmark = pytest.mark.ray
 
 SEEDED = SamplingParams(seed=3, max_tokens=200, ignore_eos=True)
+# Ray would take 15 s to notice a dead node. A slow one still has 10 s for each check.
+QUICK_RAY = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
+TWO_REPLICAS = {"num_speculative_tokens": 2, "num_replicas": 2}
+TWO_NODES = {
+    # A rank takes more than half of a node, so none is left for the drafter either.
+    "tensor_parallel_size": 2,
+    "cpus_per_worker": 5,
+    "num_speculative_tokens": 2,
+    "proposers": "draft",
+    # Without a selector of its own, a replacement rank could take the drafter's node.
+    "target_labels": {"kind": "!cheap"},
+    "draft_labels": {"kind": "cheap"},
+}
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster(2, chaos.NODE_CPUS) as running:
+    with Cluster(2, chaos.NODE_CPUS, QUICK_RAY) as running:
         yield running
         assert running.outbound.read_text() == ""
 
@@ -41,8 +57,39 @@ def pair(tiny, tiny_draft):
     return {"model": tiny, "speculative_model": tiny_draft, "hang_timeout_s": chaos.HANG_TIMEOUT_S}
 
 
+def clear(cluster):
+    if cluster.deployed:
+        cluster.delete()
+    cluster.reset_nodes()
+
+
+@pytest.fixture
+def empty(cluster):
+    clear(cluster)
+
+
+@pytest.fixture
+def two_nodes(cluster, pair):
+    """One replica, with a rank on each worker and its drafter on a third."""
+    if cluster.deployed != (None, pair | TWO_NODES):
+        clear(cluster)
+        cluster.deploy(**pair, **TWO_NODES)
+        cluster.add_worker(5, {"kind": "cheap"})
+        cluster.wait_until()
+    return cluster.wait_for_workers(4)
+
+
+@pytest.fixture
+def two_replicas(cluster, pair):
+    if cluster.deployed != (None, pair | TWO_REPLICAS):
+        clear(cluster)
+        cluster.deploy(**pair, **TWO_REPLICAS)
+        cluster.wait_until()
+    return cluster.wait_for_workers(6)
+
+
 def health(cluster):
-    return httpx.get(f"{cluster.url}/health", timeout=30).status_code
+    return cluster.http.get("/health").status_code
 
 
 def leftovers(cluster):
@@ -55,12 +102,13 @@ def leftovers(cluster):
 @contextlib.contextmanager
 def load(cluster, plain, num_clients=3):
     """Streams without a break, each of which must be right."""
-    expected, done = plain.generate("hi", SEEDED)[0].token_ids, threading.Event()
+    sampling, done = SEEDED.model_copy(update={"max_tokens": 40}), threading.Event()
+    expected = plain.generate("hi", sampling)[0].token_ids
 
     def keep_asking():
         with Client(cluster.grpc_address) as client:
             for count in itertools.count(1):
-                pieces = client.stream("hi", SEEDED, timeout=240)
+                pieces = client.stream("hi", sampling, timeout=240)
                 assert [token for piece in pieces for token in piece.token_ids] == expected
                 if done.wait(0.2) or count == 2000:
                     return
@@ -75,27 +123,23 @@ def load(cluster, plain, num_clients=3):
             client.result()
 
 
-def test_one_cpu_short_says_so(cluster, pair):
+def test_one_cpu_short_says_so(cluster, empty, pair):
     cluster.deploy(**pair, tensor_parallel_size=2, cpus_per_worker=6, wait_for_nodes=False)
     message = cluster.wait_until("DEPLOY_FAILED")["message"]
     assert "need 18.05 CPUs, but Ray has 18: 0.05 missing" in message
 
 
-def test_a_failed_constructor_says_why_and_leaves_nothing(cluster, tmp_path):
+def test_a_failed_constructor_says_why_and_leaves_nothing(cluster, empty, tmp_path):
     folder = save_model(tmp_path)
     edit_json(tmp_path / "config.json", num_hidden_layers=3)
     cluster.deploy(model=folder, speculative_model=None)
     assert "lacks the tensor" in str(cluster.wait_until("DEPLOY_FAILED"))
     cluster.delete()
-    wait_for(lambda: not leftovers(cluster), 60, "an empty cluster")
+    wait_for(lambda: not leftovers(cluster), 60, "an empty cluster", pause=0.3)
 
 
-def test_two_ranks_on_two_nodes_serve_while_the_drafter_has_no_room(cluster, pair, plain):
-    # A rank takes more than half of a node, so none is left for the drafter either.
-    sizes = {"tensor_parallel_size": 2, "cpus_per_worker": 5, "num_speculative_tokens": 2}
-    # Without a selector of its own, a replacement rank could take the drafter's node.
-    labels = {"target_labels": {"kind": "!cheap"}, "draft_labels": {"kind": "cheap"}}
-    cluster.deploy(**pair, **sizes, **labels, proposers="draft")
+def test_two_ranks_on_two_nodes_serve_while_the_drafter_has_no_room(cluster, empty, pair, plain):
+    cluster.deploy(**pair, **TWO_NODES)
     cluster.wait_until()
     assert len({rank["node"] for rank in cluster.workers("target")}) == 2
     with Client(cluster.grpc_address) as client:
@@ -110,29 +154,29 @@ def test_two_ranks_on_two_nodes_serve_while_the_drafter_has_no_room(cluster, pai
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_rank_fails_health_and_its_whole_group_is_replaced(cluster, number):
-    workers = cluster.wait_for_workers(4)
+def test_a_lost_rank_fails_health_and_its_whole_group_is_replaced(cluster, two_nodes, number):
+    workers = two_nodes
     if number == signal.SIGKILL:
         time.sleep(1.5 * chaos.HANG_TIMEOUT_S)  # idleness is no hang
         assert cluster.wait_for_workers(4) == workers
     group = [psutil.Process(worker["pid"]) for worker in workers]
     os.kill(cluster.workers("target")[1]["pid"], number)
-    wait_for(lambda: health(cluster) == 503, 60, "failing health")
+    wait_for(lambda: health(cluster) == 503, 60, "failing health", pause=0.2)
     wait_for(lambda: not any(map(is_alive, group)), 60, "the group's end")
     cluster.wait_for_workers(4)
     assert health(cluster) == 200
 
 
-def test_a_changed_config_rolls_out_under_load(cluster, pair, plain):
-    old = {worker["pid"] for worker in cluster.wait_for_workers(4)}
+def test_a_changed_config_rolls_out_under_load(cluster, two_nodes, pair, plain):
+    old = {worker["pid"] for worker in two_nodes}
     with load(cluster, plain):
-        cluster.deploy(**pair, num_speculative_tokens=2, num_replicas=2)
+        cluster.deploy(**pair, **TWO_REPLICAS)
         cluster.wait_until()
         assert old.isdisjoint(worker["pid"] for worker in cluster.wait_for_workers(6))
     assert cluster.metrics()["requests_resumed_total"] == 0
 
 
-def test_a_shared_prefix_finds_its_replica(cluster):
+def test_a_shared_prefix_finds_its_replica(cluster, two_replicas):
     with Client(cluster.grpc_address) as client:
         for first in range(8):
             prompts = [[first] * 64 + [last] for last in range(3)]
@@ -143,19 +187,31 @@ def test_a_shared_prefix_finds_its_replica(cluster):
 @pytest.mark.parametrize(
     ("victim", "how"), [("draft", "paused"), ("router", "paused"), ("node", "killed")]
 )
-def test_streams_survive(cluster, plain, victim, how):
+def test_streams_survive(cluster, two_replicas, plain, victim, how):
     wave = chaos.run_wave(cluster, plain, list(map(chaos.make_ask, range(12))), victim, how)
     assert wave.num_different == 0
     assert bool(wave.num_resumed) == (victim != "draft")
 
 
-def test_replicas_follow_the_load_and_drain_when_they_go(cluster, pair, plain):
+def test_a_drained_node_hands_over_without_losing_a_request(cluster, two_replicas, plain):
+    before, router = cluster.metrics()["requests_resumed_total"], cluster.workers("router")[0]
+    process = psutil.Process(router["pid"])
+    node = cluster.node_of(router["pid"])
+    cluster.add_worker(chaos.NODE_CPUS)  # the other nodes may be full
+    with load(cluster, plain):
+        cluster.run("specray", "drain", "--node", router["node"])
+        wait_for(lambda: not is_alive(process), 10, "the Router's end")
+    assert cluster.metrics()["requests_resumed_total"] == before
+    node.kill()  # it would take no more work
+
+
+def test_replicas_follow_the_load_and_drain_when_they_go(cluster, two_replicas, pair, plain):
     def scale(target_ongoing_requests):
         policy = {"min_replicas": 1, "max_replicas": 2, "look_back_period_s": 2}
         policy |= {"upscale_delay_s": 0, "downscale_delay_s": 0, "metrics_interval_s": 0.5}
         policy["target_ongoing_requests"] = target_ongoing_requests
         router = {"autoscaling_config": policy, "num_replicas": None}
-        cluster.deploy(router, **pair, num_speculative_tokens=2, num_replicas=2)
+        cluster.deploy(router, **pair, **TWO_REPLICAS)
 
     before = cluster.metrics()["requests_resumed_total"]
     with load(cluster, plain):
@@ -166,17 +222,9 @@ def test_replicas_follow_the_load_and_drain_when_they_go(cluster, pair, plain):
     assert cluster.metrics()["requests_resumed_total"] in (0, before)  # a new Gateway counts anew
 
 
-def test_a_drained_node_hands_over_without_losing_a_request(cluster, plain):
-    before, router = cluster.metrics()["requests_resumed_total"], cluster.workers("router")[0]
-    process = psutil.Process(router["pid"])
-    cluster.add_worker(chaos.NODE_CPUS)  # the other nodes may be full
-    with load(cluster, plain):
-        cluster.run("specray", "drain", "--node", router["node"])
-        wait_for(lambda: not is_alive(process), 10, "the Router's end")
-    assert cluster.metrics()["requests_resumed_total"] == before
-
-
-def test_after_all_these_deploys_a_delete_leaves_nothing(cluster):
+def test_a_delete_leaves_nothing_of_any_earlier_deployment(cluster, request):
+    if not leftovers(cluster):
+        request.getfixturevalue("two_replicas")
     assert leftovers(cluster)
     cluster.delete()
-    wait_for(lambda: not leftovers(cluster), 60, "an empty cluster")
+    wait_for(lambda: not leftovers(cluster), 60, "an empty cluster", pause=0.3)

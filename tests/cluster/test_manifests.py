@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import secrets
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster.local import free_ports
 from specray.config import ServeConfig
+from tests.support.marks import need
 from tests.support.server import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -35,11 +35,6 @@ spec:
     - {name: v1, served: true, storage: true,
        schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
 """
-
-
-def need(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"needs {', '.join(missing)}")
 
 
 @pytest.fixture(scope="module", params=CONFIGS)

@@ -1,8 +1,4 @@
-import pytest
-
 from tests.advise.test_advice import run
-
-pytestmark = pytest.mark.ray
 
 
 def test_a_running_server_can_be_asked(server, tmp_path):

@@ -1,8 +1,4 @@
-import pytest
-
 from tests.support.commands import run_bench
-
-pytestmark = pytest.mark.ray
 
 
 def test_both_protocols_count_the_same_tokens_and_steps(server, tmp_path):

@@ -3,9 +3,7 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,9 +13,10 @@ import yaml
 from specray.api.dialects.openai.requests import ChatBody, CompletionBody
 from specray.cli import app
 from specray.config import CommandConfig
+from tests.support.commands import run
+from tests.support.marks import need
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.ray
 
 
 def examples(language):
@@ -29,7 +28,12 @@ def examples(language):
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
         )
     }
-    return pytest.mark.parametrize("example", found.values(), ids=found)
+    # grpcurl needs reflection, which Serve provides.
+    cases = [
+        pytest.param(block, id=name, marks=[pytest.mark.ray] * ("grpcurl " in block))
+        for name, block in found.items()
+    ]
+    return pytest.mark.parametrize("example", cases)
 
 
 def localise(example, server, tiny):
@@ -50,15 +54,15 @@ def test_yaml(example):
 
 
 @examples("sh")
-def test_shell(example, server, tiny, tmp_path):
+def test_shell(example, server, tiny, tmp_path, monkeypatch):
     """Clients are run. What would start a server, the tests or a benchmark is only parsed."""
     for line in filter(None, localise(example, server, tiny).replace("\\\n", "").splitlines()):
         program, *arguments = shlex.split(line, comments=True)
         program = Path(program).name
         if program in ("curl", "grpcurl"):
-            if not shutil.which(program):
-                pytest.skip(f"needs {program}")
-            printed = subprocess.check_output([program, *arguments], timeout=120)
+            need(program)
+            key = ["-H", f"authorization: Bearer {server.key}"] if server.key else []
+            printed = subprocess.check_output([program, *key, *arguments], timeout=120)
             assert printed
             assert b'"error":' not in printed
         elif program == "specray" and arguments[0] == "serve":
@@ -70,9 +74,9 @@ def test_shell(example, server, tiny, tmp_path):
             command.make_context(arguments[0], arguments[1:])
         elif program == "specray":
             (tmp_path / "prompts.jsonl").write_text('{"prompt": "hi"}')
-            command = [sys.executable, "-m", "specray", *arguments, "--max-tokens", "8"]
-            command += [] if "--address" in arguments else ["--address", server.grpc_address]
-            subprocess.run(command, input=b"hi\n", cwd=tmp_path, check=True, timeout=120)
+            monkeypatch.chdir(tmp_path)
+            arguments += [] if "--address" in arguments else ["--address", server.grpc_address]
+            run(*arguments, "--max-tokens", 8, input="hi\n")
         elif program == "make":
             environment = os.environ | {"MAKEFLAGS": ""}
             subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, env=environment)

@@ -5,7 +5,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import httpx
 import jsonschema
 import pydantic
 import pytest
@@ -15,14 +14,16 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from specray import AsyncClient, SamplingParams, SpecrayError, SpeculationParams
 from specray.api.completion import join
 from tests.api.test_structured import NESTED
+from tests.support.marks import on_both_servers
+from tests.support.server import wait_for
 from tests.support.tiny import BOS, END, TOOLS
 
-pytestmark = pytest.mark.ray
 HI = [{"role": "user", "content": "hi"}]
 SEEDED = SamplingParams(seed=4, max_tokens=300)
 WEATHER = {"type": "function", "function": {"name": "weather"}}
 
 
+@pytest.mark.ray
 def test_a_schema_gives_one_text_over_http_grpc_and_on_one_rank(api, client, plain):
     format_ = {
         "type": "json_schema",
@@ -68,19 +69,26 @@ def test_a_call_whole_streamed_over_grpc_and_sent_back(api, client):
     assert over_grpc.tool_calls[0].arguments == again.message.tool_calls[0].function.arguments
 
 
-def test_a_schema_that_is_slow_to_compile_holds_up_nobody(client):
+@pytest.mark.ray
+def test_a_schema_that_is_slow_to_compile_holds_up_nobody(server, client):
+    """Compiling takes as long as hundreds of small requests, so ten of them must overtake it."""
+
+    def ask(word):
+        return client.generate("a", structured_outputs={"choice": [word]})[0].text
+
     names = [f"{i * 7919 % 10007}field{i}" for i in range(3000)]
     heavy = {"type": "object", "properties": {name: {"maximum": i} for i, name in enumerate(names)}}
-    short = SamplingParams(max_tokens=2)
+    short, words = SamplingParams(max_tokens=2), [f"ok{i}" for i in range(10)]
+    assert ask("ok") == "ok"  # the first grammar also loads the tokenizer
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(client.generate, "a", short, structured_outputs={"json": heavy})
-        answers = [client.generate("a", structured_outputs={"choice": ["ok"]})[0].text]
-        while not slow.done():
-            answers.append(client.generate("a", structured_outputs={"choice": ["ok"]})[0].text)
-    assert set(answers) == {"ok"}
+        wait_for(lambda: server.status()["requests"], 30, "the slow request")
+        assert list(map(ask, words)) == words
+        assert not slow.done()
     assert slow.exception() is None or "format" in str(slow.exception())
 
 
+@pytest.mark.ray
 def test_echo_on_two_ranks(api, client, plain):
     sampling = SamplingParams(max_tokens=0, logprobs=1)
     expected = [each.logprob for each in plain("hello", sampling, echo=True)[0].logprobs]
@@ -114,7 +122,7 @@ def test_null_is_absent_and_cached_tokens_are_counted_by_salt(api):
 
 def test_tokenize_and_detokenize(server, client):
     def post(route, **body):
-        return httpx.post(f"{server.url}/{route}", json=body).json()
+        return server.http.post(route, json=body).json()
 
     chat = [BOS, *b"user: hi", END, *b"assistant: "]
     assert post("tokenize", prompt="hi") == {
@@ -155,6 +163,7 @@ def test_a_trace_names_each_tokens_source(client):
     assert set(sources) == {"draft", "target"}
 
 
+@on_both_servers
 def test_standard_health(server):
     with grpc.insecure_channel(server.grpc_address) as channel:
         health = HealthStub(channel)

@@ -1,5 +1,4 @@
 import math
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,13 +11,14 @@ from specray import SamplingParams, SpecrayError, SpeculationParams
 from specray.api.completion import join
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.api.proto.inference_pb2_grpc import InferenceStub
-from tests.support.server import wait_for
+from tests.support.marks import on_both_servers
+from tests.support.server import LONG_CONTEXT, wait_for
 from tests.support.tiny import greedy
 
-pytestmark = pytest.mark.ray
 SEEDED = SamplingParams(seed=5, max_tokens=30, ignore_eos=True, temperature=0.8, top_p=0.9)
 
 
+@pytest.mark.ray
 def test_greedy_tokens_are_transformers(client, oracle):
     (answer,) = client.generate(
         [1, 2, 3], SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
@@ -29,6 +29,7 @@ def test_greedy_tokens_are_transformers(client, oracle):
 
 
 @pytest.mark.parametrize("prompt", ["hello", [9, 8], [{"role": "user", "content": "hi"}]])
+@pytest.mark.ray
 def test_two_ranks_with_drafts_give_the_text_of_one_without(client, plain, prompt):
     sampling = SEEDED.model_copy(update={"n": 3, "logit_bias": {65: 3}, "logprobs": 2})
     expected = plain([prompt], sampling)
@@ -52,6 +53,7 @@ def test_a_request_sets_its_own_speculation(client, speculation, most):
     assert math.ceil(stats.drafted_tokens / stats.target_steps) == most
 
 
+@on_both_servers
 def test_a_stop_string_ends_one_choice_while_the_others_go_on(server, client, plain):
     bias = dict.fromkeys(b"abcd", 100)
     sampling = SamplingParams(
@@ -63,6 +65,7 @@ def test_a_stop_string_ends_one_choice_while_the_others_go_on(server, client, pl
     wait_for(lambda: not server.status()["replicas"][0]["kv_cache_tokens_used"], 30, "free blocks")
 
 
+@pytest.mark.ray
 def test_fifty_unseeded_requests_on_two_ranks_all_finish_and_differ(client):
     sampling = SamplingParams(max_tokens=20, ignore_eos=True)
     with ThreadPoolExecutor(50) as pool:
@@ -70,25 +73,20 @@ def test_fifty_unseeded_requests_on_two_ranks_all_finish_and_differ(client):
         assert len({tuple(each.token_ids) for each in answers}) == 50
 
 
+@pytest.mark.ray
 def test_32_requests_run_in_one_batch_and_leave_nothing_when_cancelled(server):
-    def replica():
-        return server.status()["replicas"][0]
-
     request = GenerateRequest(prompt="hi", sampling={"ignore_eos": True})
-    (rank, _) = server.workers("target")
     with grpc.insecure_channel(server.grpc_address) as channel:
-        with server.paused(rank["pid"]):  # so that none finishes before the last has arrived
-            calls = [InferenceStub(channel).GenerateStream(request) for _ in range(40)]
-            time.sleep(2)
-        wait_for(
-            lambda: (replica()["running"], replica()["waiting"]) == (32, 8), 60, "a full batch"
-        )
+        stub = InferenceStub(channel)
+        calls = [stub.GenerateStream(request, metadata=server.metadata) for _ in range(40)]
+        wait_for(lambda: server.held()[:2] == (32, 8), 60, "a full batch")
         for call in calls:
             call.cancel()
-    wait_for(lambda: not replica()["running"] + replica()["waiting"], 30, "an empty batch")
-    assert replica()["kv_cache_tokens_used"] == 0
+    wait_for(lambda: server.held()[:2] == (0, 0), 30, "an empty batch")
+    assert server.status()["replicas"][0]["kv_cache_tokens_used"] == 0
 
 
+@pytest.mark.ray
 def test_reflection_describes_the_service(server):
     with grpc.insecure_channel(server.grpc_address) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
@@ -114,16 +112,21 @@ def test_reflection_describes_the_service(server):
         ({}, "INVALID_ARGUMENT", "exactly one"),
         ({"prompt": "a", "prompt_token_ids": [1]}, "INVALID_ARGUMENT", "exactly one"),
         ({"prompt_token_ids": [250]}, "INVALID_ARGUMENT", "250 is no token id"),
-        ({"prompt_token_ids": [1] * 512}, "INVALID_ARGUMENT", "max_model_len"),
+        ({"prompt_token_ids": [1] * LONG_CONTEXT}, "INVALID_ARGUMENT", "max_model_len"),
         ({"messages": [{"role": "king", "content": "a"}]}, "INVALID_ARGUMENT", "role"),
     ],
 )
+@on_both_servers
 def test_a_bad_request_gets_its_code_and_a_short_message(server, method, fields, code, named):
     with (
         grpc.insecure_channel(server.grpc_address) as channel,
         pytest.raises(grpc.RpcError) as error,
     ):
-        list(getattr(InferenceStub(channel), method)(GenerateRequest(**fields)))
+        list(
+            getattr(InferenceStub(channel), method)(
+                GenerateRequest(**fields), metadata=server.metadata
+            )
+        )
     assert error.value.code().name == code
     assert named in error.value.details()
     assert "\n" not in error.value.details()

@@ -1,4 +1,4 @@
-"""A server with a key and a short queue."""
+"""The key, the limits, and clients that leave. Only Serve's proxy can show the last."""
 
 import contextlib
 import json
@@ -16,36 +16,26 @@ from specray import Client, SamplingParams
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from specray.errors import InvalidRequestError, OverloadedError, UnauthenticatedError
-from tests.support.server import Server, wait_for
-from tests.support.tiny import save_model
+from tests.support.in_process import InProcessServer
+from tests.support.marks import on_both_servers
+from tests.support.server import KEY, wait_for
 
-pytestmark = pytest.mark.ray
-KEY = "the-test-servers-key"
-AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 SHORT = SamplingParams(max_tokens=2)
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-NUM_LONG = 4000  # tokens; seconds of work
+NUM_LONG = 30_000  # tokens; many seconds of work, as a prompt or as an answer
+MAX_NUM_SEQS, MAX_QUEUED = 32, 18  # of the server on Ray
 
 
 @pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    model = save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=8192)
-    flags = ["--speculative-model", model, "--num-speculative-tokens", 1, "--api-key", KEY]
-    flags += ["--max-num-seqs", 1, "--max-queued-requests", 1, "--max-num-batched-tokens", 2]
-    with Server(tmp_path_factory.mktemp("guarded"), model, *flags, headers=AUTHORIZED) as server:
-        yield server
-
-
-def held(server):
-    (replica,) = server.status()["replicas"]
-    names = ("running", "waiting", "kv_cache_tokens_used", "draft_requests")
-    return tuple(replica[name] for name in names)
+def in_process_server(tiny):
+    with InProcessServer(model=tiny, api_key=KEY) as running:
+        yield running
 
 
 @contextlib.contextmanager
-def connection(server, protocol, streams, prompt="a"):
+def connection(server, protocol, streams, prompt="a", n=1):
     """A long request, whose client reads nothing and vanishes at the end of the block."""
-    sampling = {"ignore_eos": True, "max_tokens": NUM_LONG, "logprobs": 20}
+    sampling = {"ignore_eos": True, "max_tokens": NUM_LONG, "logprobs": 20, "n": n}
     if protocol == "http":
         body = json.dumps({"prompt": prompt, "stream": streams, **sampling})
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
@@ -56,9 +46,7 @@ def connection(server, protocol, streams, prompt="a"):
     with grpc.insecure_channel(server.grpc_address, SMALL_WINDOW) as channel:
         stub = InferenceStub(channel)
         method = stub.GenerateStream if streams else stub.Generate.future
-        call = method(
-            GenerateRequest(prompt=prompt, sampling=sampling), metadata=[*AUTHORIZED.items()]
-        )
+        call = method(GenerateRequest(prompt=prompt, sampling=sampling), metadata=server.metadata)
         yield
         call.cancel()
 
@@ -66,76 +54,86 @@ def connection(server, protocol, streams, prompt="a"):
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
-def test_a_client_that_vanishes_leaves_nothing_in_target_or_draft(
-    guarded, phase, protocol, streams
-):
-    before = guarded.metrics()
+@pytest.mark.ray
+def test_a_client_that_vanishes_leaves_nothing_in_target_or_draft(server, phase, protocol, streams):
+    before = server.metrics()
     with contextlib.ExitStack() as others:
         if phase == "queued":
-            others.enter_context(connection(guarded, "grpc", True))
-            wait_for(lambda: held(guarded)[0], 30, "the request in front")
+            others.enter_context(connection(server, "grpc", False, n=MAX_NUM_SEQS))
+            wait_for(lambda: server.held()[0] == MAX_NUM_SEQS, 30, "a full batch")
         prompt = f"{protocol}{streams}" + "p" * NUM_LONG if phase == "prefill" else "a"
-        with connection(guarded, protocol, streams, prompt):
-            wait_for(lambda: held(guarded)[1 if phase == "queued" else 3], 30, phase)
+        with connection(server, protocol, streams, prompt):
+            wait_for(lambda: server.held()[1 if phase == "queued" else 3], 30, phase)
             if phase == "decode":
-                wait_for(lambda: (guarded.metrics() - before)["generation_tokens_total"], 30, phase)
+                wait_for(lambda: (server.metrics() - before)["generation_tokens_total"], 30, phase)
         if phase == "queued":
-            wait_for(lambda: held(guarded)[:2] == (1, 0), 2, "an empty queue")
-    wait_for(lambda: not any(held(guarded)), 2, "nothing held")
-    generated = (guarded.metrics() - before)["generation_tokens_total"]
+            wait_for(lambda: server.held()[:2] == (MAX_NUM_SEQS, 0), 30, "an empty queue")
+    wait_for(lambda: not any(server.held()), 30, "nothing held")
+    generated = (server.metrics() - before)["generation_tokens_total"]
     assert generated < (1 if phase == "prefill" else NUM_LONG)
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_a_client_that_has_stopped_reading_holds_up_nothing_and_can_still_vanish(guarded, protocol):
+@pytest.mark.ray
+def test_a_client_that_has_stopped_reading_holds_up_nothing_and_can_still_vanish(server, protocol):
     def generated():
-        return (guarded.metrics() - before)["generation_tokens_total"]
+        return (server.metrics() - before)["generation_tokens_total"]
 
-    before = guarded.metrics()
-    with connection(guarded, protocol, True):
+    before = server.metrics()
+    with connection(server, protocol, True, n=4):
         wait_for(lambda: generated() > 600, 60, "more than its window holds")
-    wait_for(lambda: not any(held(guarded)), 30, "nothing held")
+    wait_for(lambda: not any(server.held()), 30, "nothing held")
     assert generated() < NUM_LONG
 
 
-def test_a_deadline_reaches_the_engine(guarded):
-    before = guarded.metrics()
+@pytest.mark.ray
+def test_a_deadline_reaches_the_engine(server):
+    before = server.metrics()
     with (
-        Client(guarded.grpc_address, api_key=KEY) as client,
+        Client(server.grpc_address, api_key=KEY) as client,
         pytest.raises(Exception, match="DEADLINE"),
     ):
-        client.generate("a", SamplingParams(ignore_eos=True, max_tokens=8000), timeout=0.5)
-    wait_for(lambda: not any(held(guarded)), 2, "nothing held")
-    assert (guarded.metrics() - before)["generation_tokens_total"] < 8000
+        client.generate("a", SamplingParams(ignore_eos=True, max_tokens=NUM_LONG), timeout=0.5)
+    wait_for(lambda: not any(server.held()), 30, "nothing held")
+    assert (server.metrics() - before)["generation_tokens_total"] < NUM_LONG
 
 
-def test_a_full_queue_refuses_at_once_and_recovers(guarded):
-    url, (rank,) = f"{guarded.url}/v1/completions", guarded.workers("target")
-    with Client(guarded.grpc_address, api_key=KEY) as client:
-        with connection(guarded, "http", True), connection(guarded, "grpc", False):
-            wait_for(lambda: held(guarded)[:2] == (1, 1), 30, "a full queue")
-            with guarded.paused(rank["pid"]):
-                response = httpx.post(url, json={"prompt": "a"}, headers=AUTHORIZED)
+@pytest.mark.ray
+def test_a_full_queue_refuses_at_once_and_recovers(server):
+    rank = server.workers("target")[0]
+    with Client(server.grpc_address, api_key=KEY) as client:
+        with (
+            connection(server, "http", True, n=MAX_NUM_SEQS),
+            connection(server, "grpc", False, n=MAX_QUEUED),
+        ):
+            wait_for(lambda: server.held()[:2] == (MAX_NUM_SEQS, MAX_QUEUED), 30, "a full queue")
+            with server.paused(rank["pid"]):
+                response = server.http.post("/v1/completions", json={"prompt": "a"})
                 with pytest.raises(OverloadedError, match="RESOURCE_EXHAUSTED: the queue is full"):
                     client.generate("a", SHORT)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
-        wait_for(lambda: not any(held(guarded)), 30, "an empty queue")
+        wait_for(server.is_idle, 30, "an empty queue")
         assert client.generate("a", SHORT)
 
 
 @pytest.mark.parametrize("authorization", [None, "Bearer wrong", f"Basic {KEY}", KEY])
-def test_without_the_key_only_health_and_metrics_answer(guarded, authorization):
+@on_both_servers
+def test_without_the_key_only_health_and_metrics_answer(server, authorization):
     headers = {"authorization": authorization} if authorization else {}
     routes = ["GET status", "GET v1/models", "POST v1/completions", "POST v1/chat/completions"]
     for method, route in map(str.split, [*routes, "POST tokenize", "POST detokenize"]):
-        response = httpx.request(method, f"{guarded.url}/{route}", headers=headers)
+        response = httpx.request(method, f"{server.url}/{route}", headers=headers, verify=False)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
-    assert all(httpx.get(f"{guarded.url}/{route}").is_success for route in ("health", "metrics"))
+    assert all(
+        httpx.get(f"{server.url}/{route}", verify=False).is_success
+        for route in ("health", "metrics")
+    )
 
 
 @pytest.mark.parametrize("key", [None, "wrong"])
-def test_without_the_key_only_grpcs_health_answers(guarded, key):
-    with Client(guarded.grpc_address, api_key=key) as client:
+@on_both_servers
+def test_without_the_key_only_grpcs_health_answers(server, key):
+    with Client(server.grpc_address, api_key=key) as client:
         calls = [client.generate, lambda text: list(client.stream(text)), client.tokenize]
         for call in [*calls, lambda _: client.detokenize([1]), lambda _: client.status()]:
             with pytest.raises(UnauthenticatedError):
@@ -150,31 +148,31 @@ def test_without_the_key_only_grpcs_health_answers(guarded, key):
         (lambda: iter([b" " * (1 << 20)] * 17), 413, "16 MiB"),
         (lambda: '{"prompt": ' + "[" * 70 + "]" * 70 + "}", 400, "64 levels"),
         (lambda: "[" * 100_000, 400, "64 levels"),
-        (lambda: json.dumps({"prompt": "a" * 100_000}), 400, "100000 characters"),
+        (lambda: json.dumps({"prompt": "a" * 300_000}), 400, "300000 characters"),
         (lambda: json.dumps({"prompt": "a", "n": 129}), 400, "128"),
         (lambda: json.dumps({"prompt": ["a"] * 9, "n": 128}), 400, "above 1024"),
         (lambda: json.dumps({"prompt": "a", "stop": ["x"] * 65}), 400, "stop"),
     ],
 )
-def test_past_a_limit_is_a_refusal(guarded, body, status, named):
-    response = httpx.post(
-        f"{guarded.url}/v1/completions", content=body(), headers=AUTHORIZED, timeout=60
-    )
+@on_both_servers
+def test_past_a_limit_is_a_refusal(server, body, status, named):
+    response = server.http.post("/v1/completions", content=body())
     assert response.status_code == status
     assert named in response.json()["error"]["message"]
 
 
-def test_neither_the_key_nor_a_prompt_is_in_any_log(guarded):
+@pytest.mark.ray
+def test_neither_the_key_nor_a_prompt_is_in_any_log(server):
     private = "a-private-remark"
-    with Client(guarded.grpc_address, api_key=KEY) as client:
+    with Client(server.grpc_address, api_key=KEY) as client:
         client.generate(private, SHORT)
         with pytest.raises(InvalidRequestError, match=private):
             client.generate(private, structured_outputs={"regex": f"({private}"})
-    httpx.post(f"{guarded.url}/v1/completions", json={"prompt": [private, 1]}, headers=AUTHORIZED)
-    time.sleep(1)
-    (raylet,) = (child for child in guarded.process.children() if child.name() == "raylet")
+    server.http.post("/v1/completions", json={"prompt": [private, 1]})
+    time.sleep(1)  # for Ray to flush its logs
+    (raylet,) = (child for child in server.process.children() if child.name() == "raylet")
     folder = next(each for each in raylet.cmdline() if each.startswith("--log_dir=")).split("=")[1]
-    logs = [guarded.log, *(path for path in Path(folder).rglob("*") if path.is_file())]
+    logs = [server.log, *(path for path in Path(folder).rglob("*") if path.is_file())]
     assert len(logs) > 10
     assert [
         log for log in logs for text in (KEY, private) if text.encode() in log.read_bytes()

@@ -1,4 +1,7 @@
-"""Seeded, generated bad requests, beside a stream that must not notice them."""
+"""Seeded, generated bad requests, beside a stream that must not notice them.
+
+The server in this process gets them all. The first few also go through Serve, to real ranks.
+"""
 
 import copy
 import json
@@ -16,9 +19,9 @@ from specray.api.completion import join
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from tests.api.test_structured import SMALL
+from tests.support.marks import on_both_servers
 from tests.support.tiny import TOOLS
 
-pytestmark = pytest.mark.ray
 SAMPLING = {
     "max_tokens": 3, "n": 2, "temperature": 0.5, "top_k": 3, "top_p": 0.5, "min_p": 0.1, "seed": 1,
     "presence_penalty": 1, "repetition_penalty": 2, "stop": ["x"], "stop_token_ids": [3],
@@ -112,21 +115,26 @@ def bystander(client, plain):
     assert listening.result() == {plain("beside", sampling)[0].text}
 
 
-def test_over_http(server, bystander):
+@on_both_servers
+def test_over_http(server, bystander, on_ray):
     generator, statuses = random.Random(0), set()
-    with httpx.Client(base_url=server.url, timeout=120) as http:
-        for _ in range(1200):
+    with httpx.Client(base_url=server.url, headers=server.metadata, timeout=120) as http:
+        for _ in range(150 if on_ray else 1200):
             route, body = generator.choice(BODIES)
-            content = json.dumps(mutate(body, generator, ODDITIES))
+            mutated = mutate(body, generator, ODDITIES)
+            if on_ray and mutated.get("max_tokens") != body.get("max_tokens"):
+                continue  # it could fill that server's long context
+            content = json.dumps(mutated)
             response = http.post(route, content=content)
             statuses.add(response.status_code)
             assert response.status_code < 500, content
             assert "server_error" not in response.text, content
             assert response.is_success or response.json()["error"]["message"]
-    assert statuses == {200, 400, 404}
+    assert statuses == {200, 400, 404} or (on_ray and statuses == {200, 400})
 
 
-def test_over_grpc(server, bystander):
+@on_both_servers
+def test_over_grpc(server, bystander, on_ray):
     common = {"sampling": SAMPLING | {"logit_bias": {5: 1}, "logprobs": 1}, "cache_salt": "s"}
     messages = [{"role": "user", "content": "hi", "tool_calls": [{"name": "a", "arguments": "{}"}]}]
     tools = [{"name": "a", "parameters": json.dumps(SMALL)}]
@@ -138,7 +146,7 @@ def test_over_grpc(server, bystander):
     ]
     generator, codes = random.Random(0), []
     with grpc.insecure_channel(server.grpc_address) as channel:
-        for _ in range(1500):
+        for _ in range(250 if on_ray else 1500):
             fields = mutate(generator.choice(requests), generator, [*TEXTS, *NUMBERS, [], {}])
             try:
                 request = GenerateRequest(**fields)
@@ -147,9 +155,13 @@ def test_over_grpc(server, bystander):
             if request.sampling.max_tokens not in range(1, 10):
                 request.sampling.max_tokens = 3
             try:
-                list(InferenceStub(channel).GenerateStream(request, timeout=120))
+                list(
+                    InferenceStub(channel).GenerateStream(
+                        request, timeout=120, metadata=server.metadata
+                    )
+                )
                 codes.append("OK")
             except grpc.RpcError as error:
                 codes.append(error.code().name)
             assert codes[-1] in ("OK", "INVALID_ARGUMENT"), fields
-    assert min(codes.count("OK"), codes.count("INVALID_ARGUMENT")) > 50
+    assert min(codes.count("OK"), codes.count("INVALID_ARGUMENT")) > (10 if on_ray else 50)

@@ -1,15 +1,14 @@
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
 from prometheus_client.core import CounterMetricFamily
 
 from specray import SamplingParams, SpeculationParams
 from specray.serve.metrics import MetricsExporter
+from tests.support.marks import need, on_both_servers
 
 ROOT = Path(__file__).parents[2]
 SAMPLING = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
@@ -21,7 +20,7 @@ def queries():
     return [each["expr"] for each in [*group["rules"], *(t for p in panels for t in p["targets"])]]
 
 
-@pytest.mark.ray
+@on_both_servers
 def test_counters_move_by_what_the_response_says(server, client):
     before = server.metrics()
     (answer,) = client.generate("count me", SAMPLING, SpeculationParams(proposers=["draft"]))
@@ -37,7 +36,7 @@ def test_counters_move_by_what_the_response_says(server, client):
     assert change["draft_seconds_total"] > 0 < change["verify_seconds_total"]
 
 
-@pytest.mark.ray
+@on_both_servers
 def test_the_dashboard_the_alerts_and_the_docs_name_what_is_exported(server, client):
     client.generate("hi", SAMPLING)
     labels = {sample.name: set(sample.labels) for sample in server.samples()}
@@ -51,8 +50,8 @@ def test_the_dashboard_the_alerts_and_the_docs_name_what_is_exported(server, cli
     assert documented == {re.sub("^specray:|_(bucket|count|sum)$", "", name) for name in labels}
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus' promtool")
 def test_prometheus_accepts_every_query(tmp_path):
+    need("promtool")
     expressions = [query.replace("$__rate_interval", "1m") for query in queries()]
     rules = [{"record": f"query:{i}", "expr": each} for i, each in enumerate(expressions)]
     (tmp_path / "rules.yaml").write_text(yaml.dump({"groups": [{"name": "all", "rules": rules}]}))

@@ -1,10 +1,11 @@
-import httpx
 import openai
 import pytest
 
 from specray import SamplingParams
+from tests.support.engines import limit_cache
+from tests.support.in_process import InProcessServer
+from tests.support.marks import on_both_servers
 
-pytestmark = pytest.mark.ray
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
 SETTINGS = {"seed": 3, "max_tokens": 24, "temperature": 0.7}
 REQUEST = {"model": "tiny", **SETTINGS}
@@ -20,6 +21,7 @@ def test_a_completion(api, plain):
     assert set(reply.speculation) == {"target_steps", "drafted_tokens", "accepted_tokens"}
 
 
+@on_both_servers
 def test_a_streamed_completion_of_several_prompts(api, plain):
     prompts, texts = [[1, 2], [3]], [""] * 4
     for chunk in api.completions.create(prompt=prompts, n=2, stream=True, **REQUEST):
@@ -28,6 +30,7 @@ def test_a_streamed_completion_of_several_prompts(api, plain):
     assert chunk.speculation["drafted_tokens"]
 
 
+@on_both_servers
 def test_a_chat_whole_and_streamed(api, plain):
     (expected,) = plain([MESSAGES], SamplingParams(**SETTINGS))
     create = api.chat.completions.create
@@ -77,15 +80,19 @@ def test_a_prediction_is_drafted_and_counted(api):
     assert details.rejected_prediction_tokens > 0
 
 
+@pytest.mark.ray
 def test_models_health_and_status(server, api):
     assert [model.id for model in api.models.list()] == ["tiny", "tiny:short"]
-    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert server.http.get("/health").status_code == 200
     workers = server.status()["workers"]
     assert [worker["role"] for worker in workers] == ["router", "target", "target", "draft"]
     assert all(set(each) == {"role", "replica", "node", "pid", "state"} for each in workers)
     assert len({worker["pid"] for worker in workers}) == 4
+    (replica,) = server.status()["replicas"]
+    assert api.models.list().data[0].max_model_len == replica["max_model_len"]
 
 
+@on_both_servers
 def test_an_unknown_model_is_not_found(api):
     with pytest.raises(openai.NotFoundError, match="only 'tiny'"):
         api.completions.create(model="other", prompt="a")
@@ -109,6 +116,16 @@ def test_an_unknown_model_is_not_found(api):
     ],
 )
 def test_a_bad_request_gets_400_and_its_cause(server, route, body, named):
-    response = httpx.post(f"{server.url}/v1/{route}", content=body)
+    response = server.http.post(f"/v1/{route}", content=body)
     assert response.status_code == 400
     assert named in response.json()["error"]["message"]
+
+
+def test_the_reported_context_is_what_a_small_cache_holds(tiny, monkeypatch):
+    limit_cache(monkeypatch, num_blocks=5)
+    with InProcessServer(model=tiny, block_size=16) as server:
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 80
+        assert server.http.post("/tokenize", json={"prompt": "a"}).json()["max_model_len"] == 80
+        for length, status in [(79, 200), (80, 400)]:
+            body = {"prompt": [1] * length, "max_tokens": 1}
+            assert server.http.post("/v1/completions", json=body).status_code == status

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from specray import Client, SamplingParams, SpeculationParams
@@ -16,15 +17,13 @@ from specray.errors import ConfigError, UnavailableError
 from specray.models import hub
 from specray.models.families import read_spec
 from specray.serve.loopback import check_listeners
-from tests.support.heads import Glm
-from tests.support.language import make_text, save_trained_pair
 from tests.support.server import GUARD, Server, is_alive, wait_for
 from tests.support.tiny import edit_json, load_oracle, save_model
 
-pytestmark = pytest.mark.ray
 SEEDED = SamplingParams(seed=5, max_tokens=30, ignore_eos=True)
 
 
+@pytest.mark.ray
 def test_every_port_is_on_loopback(server):
     processes = [server.process, *server.process.children(recursive=True)]
     connections = [each for process in processes for each in process.net_connections("inet")]
@@ -44,6 +43,7 @@ def test_a_port_beyond_loopback_stops_the_start(monkeypatch):
         check_listeners([psutil.Process()], set())
 
 
+@pytest.mark.ray
 def test_nothing_calls_out_or_writes_into_the_home(server, client):
     client.generate("hi", SEEDED)
     assert server.outbound.read_text() == ""
@@ -62,6 +62,7 @@ def test_the_guard_would_notice_a_call(tmp_path):
     assert "example.invalid" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.ray
 def test_a_killed_drafter_costs_only_speed_and_comes_back(server, client):
     def ask():
         drafts = SpeculationParams(proposers=["draft"])
@@ -70,30 +71,11 @@ def test_a_killed_drafter_costs_only_speed_and_comes_back(server, client):
     before, (drafter,) = ask(), server.workers("draft")
     os.kill(drafter["pid"], signal.SIGKILL)
     assert ask().token_ids == before.token_ids
-    wait_for(lambda: ask().speculation == before.speculation, 120, "the same acceptance")
+    wait_for(lambda: ask().speculation == before.speculation, 120, "the same acceptance", pause=0.5)
     assert server.workers("draft")[0]["pid"] != drafter["pid"]
 
 
-def test_chat_shows_the_answer_and_its_figures(server, plain):
-    flags = ["--address", server.grpc_address, "--max-tokens", "20", "--temperature", "0"]
-    command = [sys.executable, "-m", "specray", "chat", *flags]
-    shown = subprocess.check_output(command, input="hi\n\nmore\n", text=True, timeout=120)
-    (expected,) = plain(
-        [{"role": "user", "content": "hi"}], SamplingParams(temperature=0, max_tokens=20)
-    )
-    assert [c for c in expected.text if c.isalnum()] == [
-        c for c in shown.split("\n[")[0] if c.isalnum()
-    ]
-    assert shown.count("tokens/s") == shown.count("tokens per step") == 2
-
-
-def test_chat_colours_drafted_tokens(server):
-    flags = ["--address", server.grpc_address, "--max-tokens", "60", "--seed", "0", "--show-drafts"]
-    command, environment = [sys.executable, "-m", "specray", "chat", *flags], {"FORCE_COLOR": "1"}
-    shown = subprocess.check_output(command, input=b"hi\n", env=environment, timeout=120)
-    assert shown.count(b"\x1b[32m") > 3
-
-
+@pytest.mark.ray
 def test_a_checkpoint_that_fails_in_a_rank_is_reported_in_one_line(tmp_path):
     folder = save_model(tmp_path / "model")
     edit_json(tmp_path / "model/config.json", num_hidden_layers=3)
@@ -104,33 +86,8 @@ def test_a_checkpoint_that_fails_in_a_rank_is_reported_in_one_line(tmp_path):
     assert "Traceback" not in log
 
 
-def test_sigterm_lets_a_running_request_end_and_refuses_new_ones(tmp_path, tiny, plain):
-    long = SamplingParams(seed=5, max_tokens=500, ignore_eos=True)
-    with Server(tmp_path, tiny) as server, Client(server.grpc_address) as client:
-        children = server.process.children(recursive=True)
-        with ThreadPoolExecutor() as pool, server.paused(server.workers("target")[0]["pid"]):
-            running = pool.submit(client.generate, "hi", long)
-            wait_for(lambda: server.status()["requests"], 10, "the request")
-            server.process.terminate()
-            wait_for(lambda: not server.status()["ready"], 10, "failing health")
-            with pytest.raises(UnavailableError, match="shutting down"):
-                client.generate("hi", SEEDED)
-        assert running.result()[0].token_ids == plain("hi", long)[0].token_ids
-        assert server.process.wait(60) == 0
-        assert not any(map(is_alive, children))
-
-
-def test_a_targets_own_mtp_layer_drafts_on_two_quantized_ranks(tmp_path):
-    target = save_trained_pair(tmp_path, Glm)["model"]
-    flags = ["--tensor-parallel-size", 2, "--quantization", "int8", "--num-speculative-tokens", 3]
-    with Server(tmp_path, target, *flags) as server, Client(server.grpc_address) as client:
-        (answer,) = client.generate(make_text(1, 0, 4), SamplingParams(temperature=0, max_tokens=9))
-        assert answer.token_ids == make_text(1, 4, 9)
-        assert server.metrics(proposer="head")["spec_decode_num_accepted_tokens_total"] == 6
-        assert not server.workers("draft")
-
-
 @pytest.mark.hub
+@pytest.mark.ray
 def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(tmp_path):
     def download(name):
         return hub.fetch_weights(read_spec(name, hub.fetch_metadata(name)))
@@ -153,10 +110,28 @@ def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(tmp
 
     tokenizer, oracle = AutoTokenizer.from_pretrained(target), load_oracle(target)
     for chat, answer in zip(chats, answers, strict=True):
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-        expected = oracle.generate(**inputs, max_new_tokens=48, do_sample=False)[0]
-        assert answer.token_ids == expected[inputs["input_ids"].shape[1] :].tolist()
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        # One pass checks a greedy answer: each token must be the best after those before it.
+        logits = oracle(torch.tensor([prompt + answer.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        assert answer.token_ids == logits.argmax(-1).tolist()
+        assert tokenizer.eos_token_id not in answer.token_ids[:-1]
+        assert len(answer.token_ids) == 48 or answer.token_ids[-1] == tokenizer.eos_token_id
         assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
         assert answer.speculation.accepted_tokens > 15
+
+
+@pytest.mark.stops_server
+@pytest.mark.ray
+def test_sigterm_lets_a_running_request_end_and_refuses_new_ones(server, client, plain):
+    long = SamplingParams(seed=5, max_tokens=200, ignore_eos=True)
+    children = server.process.children(recursive=True)
+    with ThreadPoolExecutor() as pool, server.paused(server.workers("target")[0]["pid"]):
+        running = pool.submit(client.generate, "hi", long)
+        wait_for(lambda: server.status()["requests"], 30, "the request")
+        server.process.terminate()
+        wait_for(lambda: not server.status()["ready"], 30, "failing health")
+        with pytest.raises(UnavailableError, match="shutting down"):
+            client.generate("hi", SEEDED)
+    assert running.result()[0].token_ids == plain("hi", long)[0].token_ids
+    assert server.process.wait(60) == 0
+    assert not any(map(is_alive, children))

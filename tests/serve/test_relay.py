@@ -7,17 +7,21 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from benchmarks.chaos import make_ask
-from specray import LLM, SamplingParams
+from specray import SamplingParams
 from specray.api.completion import join
 from specray.api.options import Options
 from specray.api.query import Query
+from specray.config import EngineConfig
 from specray.errors import UnavailableError
 from specray.serve.relay import Relay, RetryPolicy
+from tests.support.engines import LocalWorkers
 
 
 @pytest.fixture(scope="module")
-def llm(tiny, tiny_draft):
-    return LLM(tiny, speculative_model=tiny_draft, num_speculative_tokens=3)
+def local(tiny, tiny_draft):
+    return LocalWorkers(
+        EngineConfig(model=tiny, speculative_model=tiny_draft, num_speculative_tokens=3)
+    )
 
 
 class Routers:
@@ -47,9 +51,9 @@ class Routers:
             self.engine.abort(job.id)
 
 
-def answer(llm, routers, prompt, sampling, retries, **options):
+def answer(local, routers, prompt, sampling, retries, **options):
     async def collect():
-        generation = llm._frontend.start(Query([(prompt, sampling)], None, Options(**options)))
+        generation = local.frontend.start(Query([(prompt, sampling)], None, Options(**options)))
         batches = Relay(routers, "", retries).generate(generation, streams=True)
         return join([piece async for batch in batches for piece in batch])
 
@@ -57,35 +61,35 @@ def answer(llm, routers, prompt, sampling, retries, **options):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_request_that_is_lost_after_every_step_gives_the_same_text(llm, seed):
+def test_a_request_that_is_lost_after_every_step_gives_the_same_text(local, seed):
     prompt, sampling, options = make_ask(seed)
-    routers = Routers(llm._engine, [1] * 1000)
-    resumed = answer(llm, routers, prompt, sampling, RetryPolicy(60, 1000, 60), **options)
-    expected = llm.generate(prompt, sampling, **options)
+    routers = Routers(local.engine, [1] * 1000)
+    resumed = answer(local, routers, prompt, sampling, RetryPolicy(60, 1000, 60), **options)
+    expected = local.llm.generate(prompt, sampling, **options)
     assert routers.num_calls > 100
     assert [(c.text, c.token_ids, c.finish_reason) for c in resumed] == [
         (c.text, c.token_ids, c.finish_reason) for c in expected
     ]
 
 
-def test_an_echoed_prompt_and_its_logprobs_come_once(llm):
+def test_an_echoed_prompt_and_its_logprobs_come_once(local):
     sampling = SamplingParams(seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
-    routers = Routers(llm._engine, [0, 2], dies=False)
-    (resumed,) = answer(llm, routers, "hello", sampling, RetryPolicy(0.05, 1, 60), echo=True)
-    (expected,) = llm.generate("hello", sampling, echo=True)
+    routers = Routers(local.engine, [0, 2], dies=False)
+    (resumed,) = answer(local, routers, "hello", sampling, RetryPolicy(0.05, 1, 60), echo=True)
+    (expected,) = local.llm.generate("hello", sampling, echo=True)
     assert routers.num_calls == 3
     assert (resumed.text, resumed.logprobs) == (expected.text, expected.logprobs)
 
 
-def test_a_request_that_keeps_killing_replicas_is_given_up(llm):
-    routers, endless = Routers(llm._engine, [2] * 100), SamplingParams(ignore_eos=True)
+def test_a_request_that_keeps_killing_replicas_is_given_up(local):
+    routers, endless = Routers(local.engine, [2] * 100), SamplingParams(ignore_eos=True)
     with pytest.raises(UnavailableError, match="lost its replica 3 time"):
-        answer(llm, routers, "hi", endless, RetryPolicy(60, 2, 60))
+        answer(local, routers, "hi", endless, RetryPolicy(60, 2, 60))
     assert routers.num_calls == 3
 
 
-def test_waiting_for_a_replica_spends_no_retry_but_has_an_end(llm):
-    routers = Routers(llm._engine, [0] * 1000, dies=False)
+def test_waiting_for_a_replica_spends_no_retry_but_has_an_end(local):
+    routers = Routers(local.engine, [0] * 1000, dies=False)
     with pytest.raises(UnavailableError, match="no replica has been ready"):
-        answer(llm, routers, "hi", SamplingParams(), RetryPolicy(0.01, 0, 0.5))
+        answer(local, routers, "hi", SamplingParams(), RetryPolicy(0.01, 0, 0.2))
     assert routers.num_calls > 1

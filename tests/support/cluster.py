@@ -18,8 +18,10 @@ CPU_CONFIG = Path(__file__).parents[2] / "deployments/cpu.yaml"
 class Cluster(LocalCluster, Service):
     """Every Python process in it is kept from the network."""
 
-    def __init__(self, num_workers, cpus):
-        super().__init__(num_workers, cpus)
+    def __init__(self, num_workers, cpus, variables=None):
+        super().__init__(num_workers, cpus, variables)
+        self.deployed = None  # the arguments of the last `deploy`
+        self.labelled = []  # nodes
         self.outbound = self.folder / "outbound"
         self.outbound.touch()
         self.environment |= {"PYTHONPATH": str(GUARD), "OUTBOUND_LOG": str(self.outbound)}
@@ -29,6 +31,29 @@ class Cluster(LocalCluster, Service):
             f"http://127.0.0.1:{self.ports[0]}",
             f"127.0.0.1:{self.ports[1]}",
         )
+
+    def add_worker(self, cpus, labels=None):
+        node = super().add_worker(cpus, labels)
+        self.labelled += [node] if labels else []
+        return node
+
+    def reset_nodes(self):
+        """Back to the workers that it started with, or their like."""
+        num_workers, cpus = self._sizes
+        alive = [node for node in self.nodes[1:] if node.processes()]
+        kept = [node for node in alive if node not in self.labelled][:num_workers]
+        for node in alive:
+            if node not in kept:
+                node.kill()
+        for _ in range(num_workers - len(kept)):
+            self.add_worker(cpus)
+
+        def settled():
+            return (
+                sum(node["state"] == "ALIVE" for node in self.listing("nodes")) == 1 + num_workers
+            )
+
+        wait_for(settled, 120, "Ray to see these nodes", pause=0.3)
 
     def run(self, program, *arguments):
         command = [Path(sys.executable).with_name(program), *map(str, arguments)]
@@ -49,6 +74,7 @@ class Cluster(LocalCluster, Service):
         application["deployments"] = [{"name": "Router", **router}] if router else []
         (self.folder / "serve.yaml").write_text(yaml.safe_dump(config))
         self.run("serve", "deploy", self.folder / "serve.yaml")
+        self.deployed = router, args
 
     def delete(self):
         config = self._serve()
@@ -56,13 +82,14 @@ class Cluster(LocalCluster, Service):
         body |= {"http_options": {"host": "127.0.0.1", "port": self.ports[0]}}
         body |= {"grpc_options": config["grpc_options"]}
         self.api("PUT", "/api/serve/applications/", json=body)
-        wait_for(lambda: not self._serve()["applications"], 120, "the deletion")
+        wait_for(lambda: not self._serve()["applications"], 120, "the deletion", pause=0.3)
+        self.deployed = None
 
     def api(self, method, path, **options):
         address, token = (self.environment[f"RAY_{n}"] for n in ("DASHBOARD_ADDRESS", "AUTH_TOKEN"))
         headers = {"Authorization": f"Bearer {token}"}
         return httpx.request(
-            method, address + path, headers=headers, timeout=60, **options
+            method, address + path, headers=headers, timeout=60, verify=False, **options
         ).raise_for_status()
 
     def listing(self, kind):

@@ -84,10 +84,9 @@ class _Servicer:
         self._gateway = gateway
 
     def __getattr__(self, name):
-        method = getattr(self._gateway, name)
-        takes_context = "grpc_context" in inspect.signature(method).parameters
-
         async def call(request, context):
+            method = getattr(self._gateway, name)
+            takes_context = "grpc_context" in inspect.signature(method).parameters
             result = method(request, context) if takes_context else method(request)
             with contextlib.suppress(SpecrayError):
                 if not inspect.isasyncgen(result):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -16,6 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from cluster.local import free_ports
 
 GUARD = Path(__file__).parent / "guard"
+KEY = "the-test-servers-key"
+LONG_CONTEXT = 32768
 
 
 def wait_for(condition, seconds, what, pause=0.05):
@@ -29,7 +32,20 @@ def wait_for(condition, seconds, what, pause=0.05):
 class Service:
     """What any running server shows of itself."""
 
-    url, headers = "", None
+    url, key = "", None
+
+    @property
+    def metadata(self):
+        """For a gRPC stub."""
+        return [("authorization", f"Bearer {self.key}")] if self.key else []
+
+    @cached_property
+    def http(self):
+        """Sends the key. It keeps no connection open, since a server may close an idle one."""
+        limits = httpx.Limits(max_keepalive_connections=0)
+        options = {"headers": self.metadata, "timeout": 120, "limits": limits}
+        # There is no TLS, and loading the certificates would take longer than most requests.
+        return httpx.Client(base_url=self.url, verify=False, **options)
 
     @contextlib.contextmanager
     def paused(self, pid):
@@ -41,10 +57,19 @@ class Service:
                 os.kill(pid, signal.SIGCONT)
 
     def status(self):
-        return httpx.get(f"{self.url}/status", headers=self.headers, timeout=30).json()
+        return self.http.get("/status").json()
+
+    def held(self):
+        """The only replica's running and waiting requests, KV tokens, and drafter's requests."""
+        (replica,) = self.status()["replicas"]
+        names = ("running", "waiting", "kv_cache_tokens_used", "draft_requests")
+        return tuple(replica[name] for name in names)
+
+    def is_idle(self):
+        return not any(self.held()) and not self.status()["requests"]
 
     def samples(self):
-        page = httpx.get(f"{self.url}/metrics", timeout=30).text
+        page = self.http.get("/metrics").text
         return [
             sample for family in text_string_to_metric_families(page) for sample in family.samples
         ]
@@ -65,9 +90,9 @@ class Server(Service):
     """Every Python process under it is kept from the network, and has an empty home."""
 
     def __init__(
-        self, folder, *arguments, command=(sys.executable, "-m", "specray"), path=(), headers=None
+        self, folder, *arguments, command=(sys.executable, "-m", "specray"), path=(), key=None
     ):
-        self.headers = headers
+        self.key = key
         port, grpc_port = free_ports(2)
         self.url, self.grpc_address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
         self.log, self.outbound, self.home = folder / "log", folder / "outbound", folder / "home"
