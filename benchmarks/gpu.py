@@ -15,14 +15,11 @@ from statistics import median
 import torch
 
 from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY, make_runner
-from specray.protocol.plans import Admission
-from specray.protocol.plans import Chunk
-from specray.protocol.drafts import Draft
-from specray.protocol.drafts import DraftOrder
-from specray.protocol.plans import DraftPlan
-from specray.protocol.plans import Plan
-from specray.protocol.jobs import Sampling
 from specray.models.spec import ModelSpec
+from specray.protocol.caches import FULL_CONTEXT
+from specray.protocol.drafts import Draft, DraftOrder
+from specray.protocol.jobs import Sampling
+from specray.protocol.plans import Admission, BlockUpdate, Chunk, DraftPlan, Plan
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.runner import Runner
 from specray.worker.target import Target
@@ -30,16 +27,18 @@ from specray_kernels import select_ops
 
 CONTEXT = 256
 K = 4
-BLOCKS_EACH = CONTEXT // 16 + 1
+MAX_LEN = 2 * CONTEXT  # the context grows while steps are timed
+BLOCKS_EACH = MAX_LEN // 16
 BATCH_SIZES = (1, 8, 64)
 SAMPLINGS = {"greedy": Sampling(), "top-p": Sampling(temperature=0.7, top_p=0.9)}
 SYNTHETIC_ACCEPTANCE = 0.75
+REPEATS = {True: 30, False: 1}  # by whether there is a GPU; without one it is only a smoke test
 
 
-def seconds(step: Callable[[], object], repeats: int = 30) -> float:
+def seconds(step: Callable[[], object], repeats: int = 0) -> float:
     """The median, for a step that ends by waiting for the device."""
     times = []
-    for _ in range(3 + repeats):
+    for _ in range(3 + (repeats or REPEATS[torch.cuda.is_available()])):
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
@@ -58,38 +57,44 @@ def bytes_per_step(spec: ModelSpec) -> int:
 
 def load(spec: ModelSpec, device: torch.device) -> Runner:
     runner = make_runner(spec, select_ops(device, torch.bfloat16, 2))
-    runner.allocate(max(BATCH_SIZES) * BLOCKS_EACH)
+    runner.allocate({FULL_CONTEXT: max(BATCH_SIZES) * BLOCKS_EACH})
     return runner
 
 
 def admissions(size: int, sampling: Sampling) -> list[Admission]:
-    return [Admission(i, [i] * CONTEXT, CONTEXT, sampling._replace(seed=i)) for i in range(size)]
+    return [
+        Admission(i, [i] * CONTEXT, CONTEXT, sampling._replace(seed=i), MAX_LEN)
+        for i in range(size)
+    ]
 
 
 def time_target(runner: Runner, size: int, sampling: Sampling) -> tuple[float, float]:
     """A plain step, and one that verifies K draft tokens for each request."""
-    target = Target(runner)
-    for admission in admissions(size, sampling):
-        blocks = [admission.lease * BLOCKS_EACH + i for i in range(BLOCKS_EACH)]
-        prefill = Chunk(admission.lease, 0, CONTEXT, 0, blocks, True, None)
-        target.execute(Plan([], [admission], [prefill]))
+    target, sequences = Target(runner), runner.table.sequences
+    for i, admission in enumerate(admissions(size, sampling)):
+        blocks = BlockUpdate(i, FULL_CONTEXT, 0, [i * BLOCKS_EACH + n for n in range(BLOCKS_EACH)])
+        target.execute(Plan([], [admission], [blocks], chunks=[Chunk(i, CONTEXT, True)]))
 
-    def plan(draft: Draft | None) -> Plan:
-        return Plan(
-            [], [], [Chunk(i, CONTEXT, 1, BLOCKS_EACH, [], True, draft) for i in range(size)]
-        )
+    def step(length: int) -> None:
+        drafts = [Draft(i, len(sequences[i].token_ids), [1] * length) for i in range(size)]
+        target.execute(Plan(chunks=[Chunk(d.seq_id, 1, True, length, d) for d in drafts]))
 
-    plain, verifying = plan(None), plan(Draft(0, CONTEXT + 1, [1] * K))
-    return seconds(lambda: target.execute(plain)), seconds(lambda: target.execute(verifying))
+    times = seconds(lambda: step(0)), seconds(lambda: step(K))
+    target.execute(Plan(released=range(size)))
+    return times
 
 
 def time_drafter(runner: Runner, size: int, sampling: Sampling) -> float:
     """One of a draft's K steps."""
     drafter = DraftModel(runner)
     for admission in admissions(size, sampling):
-        drafter.execute(DraftPlan([], [admission], [DraftOrder(admission.lease, [], 0)]))
-    plan = DraftPlan([], [], [DraftOrder(i, [], K) for i in range(size)])
-    return seconds(lambda: drafter.execute(plan)) / K
+        drafter.execute(DraftPlan([], [admission], [], [DraftOrder(admission.seq_id, 0)]))
+    plan = DraftPlan(
+        [], [], [(i, []) for i in range(size)], [DraftOrder(i, K) for i in range(size)]
+    )
+    time_s = seconds(lambda: drafter.execute(plan)) / K
+    drafter.execute(DraftPlan(released=range(size)))
+    return time_s
 
 
 def time_transformers(spec: ModelSpec, device: torch.device) -> float | None:
@@ -101,10 +106,10 @@ def time_transformers(spec: ModelSpec, device: torch.device) -> float | None:
     config = LlamaConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
-        intermediate_size=spec.intermediate_size,
-        num_hidden_layers=len(spec.windows),
+        intermediate_size=spec.layers[0].mlp.intermediate_size,
+        num_hidden_layers=spec.num_layers,
         num_attention_heads=spec.num_heads,
-        num_key_value_heads=spec.num_kv_heads,
+        num_key_value_heads=spec.layers[0].mixer.num_kv_heads,
         rope_theta=ROPE_THETA,
         eos_token_id=None,
     )

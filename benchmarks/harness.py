@@ -7,9 +7,10 @@ import sys
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cluster.local import free_ports
 from specray import Client, Completion, SpeculationParams
@@ -55,11 +56,20 @@ class Served(Client):
 
 
 @contextlib.contextmanager
-def serving(flags: Sequence[str]) -> Iterator[Served]:
+def serving(
+    flags: Sequence[object],
+    python: str = sys.executable,
+    environment: Mapping[str, Any] | None = None,
+) -> Iterator[Served]:
+    """With `python`, the server is that environment's specray, even from within this checkout."""
     port, grpc_port = map(str, free_ports(2))
-    command = [sys.executable, "-m", "specray", "serve", "--port", port, "--grpc-port", grpc_port]
+    command = [python, "-P", "-m", "specray", "serve", "--port", port, "--grpc-port", grpc_port]
     with subprocess.Popen(
-        [*command, *NO_STORE, *flags], stdout=subprocess.PIPE, text=True
+        [*command, *NO_STORE, *map(str, flags)],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        cwd=Path(python).parent,
     ) as server:
         try:
             if not any(line.startswith("Ready") for line in server.stdout or ()):

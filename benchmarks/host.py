@@ -1,135 +1,117 @@
-"""The host's time per step: the real engine, channels and actors around a model that costs nothing.
+"""SYNTHETIC: the time that rank 0 is idle between two passes, in a real server.
 
-python -m benchmarks.host
+    python -m benchmarks.host [--beside OTHER_CHECKOUT/.venv/bin/python]
+
+The models are tiny and random. The target's passes are padded to 5 ms and a drafter's to 1 ms, as
+they might take on a GPU. The drafter's passes are subtracted; all else that happens between two of
+the target's counts: sampling, acceptance, messages, planning, lookup and the next pass's inputs.
 """
 
-import logging
-import random
-import threading
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from statistics import median
-from typing import Any
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
 
-from specray.engine.block_pool import BlockPool
-from specray.speculation.costs import CostCurve, Costs
-from specray.engine.engine import Engine
-from specray.protocol.drafts import Draft
-from specray.protocol.plans import DraftPlan
-from specray.protocol.plans import Plan
-from specray.protocol.plans import Verdict
-from specray.speculation.planner import Planner
-from specray.protocol.jobs import Job
-from specray.protocol.jobs import Speculation
-from specray.engine.scheduler import Scheduler
-from specray.engine.speculator import Drafters, Speculator
-from specray.speculation.proposers.draft_model import DraftModelClient
-from specray.speculation.proposers.lookup import LookupProposer
-from specray.serve.channel import Channel, Endpoint, Listener
-from specray.serve.local import local_ray, prepare_environment
+from benchmarks.harness import PLAIN, Served, serving
+from specray import SamplingParams, SpeculationParams
+from tests.support.heads import Medusa
+from tests.support.tiny import load_oracle, save_model, save_similar
 
-NUM_RANKS = 2
-NUM_STEPS = 300
-PROMPT_LEN = 256
-MAX_LEN = 8192
+PROMPT = [(7 * i * i + i) % 241 for i in range(128)]
+NUM_STEPS = 100  # about, in each round
+SHAPE = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+SHAPE |= {"num_hidden_layers": 1, "intermediate_size": 32, "max_position_embeddings": 1024}
+FIXED = SpeculationParams(num_tokens=4, proposers="draft")
+# By kind of drafter: each arm's settings, and about how many tokens a step gives a request.
 ARMS = {
-    "plain": Speculation(),
-    "k=4": Speculation(("draft",), 4),
-    "auto": Speculation(("draft", "lookup")),
+    "draft": {"plain": (PLAIN, 1), "k=4": (FIXED, 3), "auto": (SpeculationParams(), 3)},
+    "head": {"head, k=4": (SpeculationParams(num_tokens=4), 1)},
 }
 
 
-class Assumed(CostCurve):
-    def observe(self, passes: Sequence[int], context: int, seconds: float) -> None:
-        """Does the work of learning, but is told what it already believes."""
-        super().observe(passes, context, self._profiled[0] * len(passes))
+class Gap(NamedTuple):
+    seconds: float  # without the drafter's passes
+    num_draft_passes: int
+    waited: bool  # for a message from the Router
 
 
-class FreeWorker:
-    """As a rank it accepts every draft. All its tokens are random, so lookup finds little."""
-
-    def __init__(self) -> None:
-        self._lengths: dict[int, int] = {}
-
-    def listen(self, drafts: bool, replies: bool) -> Endpoint:
-        listener = Listener("127.0.0.1")
-        serving = (self.draft, DraftPlan) if drafts else (self.verify, Plan)
-        threading.Thread(target=listener.serve, args=(*serving, replies), daemon=True).start()
-        return listener.endpoint
-
-    def echo(self) -> None:
-        pass
-
-    def verify(self, plan: Plan) -> list[Verdict]:
-        return [
-            Verdict(chunk.lease, [*(chunk.draft.token_ids if chunk.draft else ()), *_random(1)], [])
-            for chunk in plan.chunks
-            if chunk.samples
-        ]
-
-    def draft(self, plan: DraftPlan) -> list[Draft]:
-        self._lengths |= {each.lease: len(each.token_ids) for each in plan.admitted}
-        for order in plan.orders:
-            self._lengths[order.lease] += len(order.new_token_ids)
-        orders = [order for order in plan.orders if order.num_tokens]
-        return [Draft(o.lease, self._lengths[o.lease], _random(o.num_tokens)) for o in orders]
+def read_gaps(log: Path, since: float) -> list[Gap]:
+    """From the middle of a run, where the batch is full."""
+    passes = defaultdict(list)
+    for role, start, end, waited in map(str.split, log.read_text().splitlines()):
+        if float(start) > since:
+            passes[role].append((float(start), float(end), waited == "1"))
+    targets, gaps = passes["target"], []
+    for (_, end, _), (start, _, waited) in pairwise(
+        targets[len(targets) // 4 :][: len(targets) // 2]
+    ):
+        drafts = [to - at for at, to, _ in passes["drafter"] if end <= at < start]
+        gaps.append(Gap(start - end - sum(drafts), len(drafts), waited))
+    return gaps
 
 
-def _random(count: int) -> list[int]:
-    return list(memoryview(random.randbytes(2 * count)).cast("H"))
+def run(client: Served, log: Path, size: int, arm: tuple[SpeculationParams, int], seed: int):
+    speculation, tokens_per_step = arm
+    length, since = NUM_STEPS * tokens_per_step, time.perf_counter()
+    sampling = SamplingParams(n=size, seed=seed, max_tokens=length, ignore_eos=True)
+    client.generate(PROMPT, sampling, speculation)
+    return read_gaps(log, since)
 
 
-def milliseconds(step: Any) -> str:
-    times = []
-    for _ in range(NUM_STEPS):
-        start = time.perf_counter()
-        step()
-        times.append(1e3 * (time.perf_counter() - start))
-    return f"{median(times):.2f} ms (p99 {sorted(times)[len(times) * 99 // 100]:.2f})"
+def describe(gaps: list[Gap]) -> str:
+    times = sorted(1e3 * gap.seconds for gap in gaps)
+    return (
+        f"{median(times):6.2f} ms (p90 {times[len(times) * 9 // 10]:5.2f}), "
+        f"{fmean(gap.num_draft_passes for gap in gaps):.1f} draft passes, "
+        f"waited in {fmean(gap.waited for gap in gaps):4.0%}"
+    )
 
 
-def make_engine(target: Any, drafter: Any, num_requests: int) -> Engine:
-    draft_model = DraftModelClient(MAX_LEN, 16)
-    draft_model.attach(0, drafter)
-    # The planner has to believe in a model worth drafting for.
-    costs = Costs(Assumed([1, 256], [0.02, 0.025]), Assumed([1, 256], [0.001, 0.002]))
-    speculator = Speculator(Planner(costs), {"lookup": LookupProposer()}, Drafters(draft_model))
-    scheduler = Scheduler(BlockPool(num_requests * MAX_LEN // 8, 16), num_requests, 2048)
-    return Engine(scheduler, speculator, target, MAX_LEN)
-
-
-def busy_engine(target: Any, drafter: Any, num_requests: int, speculation: Speculation) -> Engine:
-    engine = make_engine(target, drafter, num_requests)
-    for i in range(num_requests):
-        engine.add(Job(str(i), [i] * PROMPT_LEN, MAX_LEN, speculation=speculation))
-    while len(engine.step()) < num_requests:
-        pass
-    return engine
+def measure(folder: Path, kind: str, pythons: dict[str, str], num_rounds: int) -> None:
+    flags = [folder / "target", "--speculative-model", folder / kind, "--max-num-seqs", 64]
+    flags += ["--max-num-batched-tokens", 1024]
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for name, python in pythons.items():
+            log = folder / f"{name}-{kind}.log"
+            log.touch()
+            probe = {"PYTHONPATH": Path(__file__).with_name("host_probe"), "HOST_PROBE_LOG": log}
+            servers[name] = stack.enter_context(serving(flags, python, os.environ | probe)), log
+        for label, arm in ARMS[kind].items():
+            for size in (1, 64):
+                gaps = defaultdict(list)
+                for seed in range(num_rounds):
+                    for name, server in servers.items():
+                        gaps[name] += run(*server, size, arm, seed)
+                for name, own in gaps.items():
+                    print(f"{label:10} {size:2} requests, {name:6} {describe(own)}", flush=True)
+                if len(gaps) == 2:
+                    ours, theirs = (median(gap.seconds for gap in own) for own in gaps.values())
+                    print(f"{label:10} {size:2} requests, ratio  {ours / theirs:6.2f}", flush=True)
 
 
 def main() -> None:
-    prepare_environment()
-    import ray
-
-    with local_ray(logging_level=logging.ERROR):
-        *ranks, drafter = (ray.remote(FreeWorker).remote() for _ in range(NUM_RANKS + 1))
-        endpoints = ray.get([rank.listen.remote(False, rank is ranks[0]) for rank in ranks])
-        target = Channel(endpoints, list[Verdict])
-        draft = Channel([ray.get(drafter.listen.remote(True, True))], list[Draft])
-        time.sleep(3)  # Ray's own processes are still starting
-
-        round_trips = {
-            "actor call, one actor": lambda: ray.get(drafter.echo.remote()),
-            "actor call, both ranks": lambda: ray.get([rank.echo.remote() for rank in ranks]),
-            "channel, to the drafter": lambda: draft.submit(DraftPlan([], [], [])).result(),
-            "channel, to both ranks": lambda: target.submit(Plan([], [], [])).result(),
-        }
-        for name, round_trip in round_trips.items():
-            print(f"{name:34}{milliseconds(round_trip)}")
-        for name, speculation in ARMS.items():
-            for num_requests in (1, 64):
-                engine = busy_engine(target, draft, num_requests, speculation)
-                print(f"{f'step, {num_requests} requests, {name}':34}{milliseconds(engine.step)}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beside", help="the Python of another checkout, to take turns with")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--drafters", nargs="+", choices=ARMS, default=list(ARMS))
+    arguments = parser.parse_args()
+    pythons = {"this": sys.executable} | ({"other": arguments.beside} if arguments.beside else {})
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        target = save_model(folder / "target", **SHAPE)
+        save_similar(folder / "draft", target, noise=0.04)
+        (folder / "head").mkdir()
+        Medusa(load_oracle(target)).save(folder / "head", folder / "target")
+        for kind in arguments.drafters:
+            measure(folder, kind, pythons, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,9 @@ from pathlib import Path
 from benchmarks.harness import read_spec_bench
 from specray import LLM, SamplingParams
 from specray.api.options import Options
-from specray.protocol.plans import Admission
 from specray.protocol.drafts import DraftOrder
-from specray.protocol.plans import DraftPlan
 from specray.protocol.jobs import Sampling
+from specray.protocol.plans import Admission, DraftPlan
 
 TRACES = Path(__file__).with_name("traces.json")
 
@@ -24,16 +23,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     llm, traces = LLM(max_num_batched_tokens=2048), {}
-    drafter = llm._engine.speculator.drafters.proposer.links[0].executor
+    drafter = llm._engine.speculator.model.client.links[0].executor
     for task, (chat,) in read_spec_bench(parser.parse_args().questions, 1, skip=2).items():
         (answer,) = llm.generate([chat], SamplingParams(temperature=0, max_tokens=128))
         prompt = llm._frontend.tokenize(chat, Options())
-        admitted, new, trace = [Admission(-1, prompt, len(prompt), Sampling())], [], []
+        admission = Admission(-1, prompt, len(prompt), Sampling(), len(prompt) + 128)
+        admitted, committed, trace = [admission], [], []
         for token in answer.token_ids:
-            (draft,) = drafter.submit(DraftPlan([], admitted, [DraftOrder(-1, new, 1)])).result()
+            plan = DraftPlan([], admitted, committed, [DraftOrder(-1, 1)])
+            (draft,) = drafter.submit(plan).result().drafts
             trace.append(round(draft.confidences[0], 2) * (1 if draft.token_ids == [token] else -1))
-            admitted, new = [], [token]
-        drafter.submit(DraftPlan([-1], [], []))
+            admitted, committed = [], [(-1, [token])]
+        drafter.submit(DraftPlan([-1]))
         traces[task] = trace
     rows = (f"{json.dumps(task)}: {json.dumps(trace)}" for task, trace in traces.items())
     TRACES.write_text("{\n" + ",\n".join(rows) + "\n}\n")

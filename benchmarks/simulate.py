@@ -13,21 +13,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.synthetic import LLAMA_1B, LLAMA_70B
-from specray.engine.block_pool import BlockPool
-from specray.speculation.costs import CostCurve, Costs
 from specray.engine.engine import Engine
-from specray.protocol.executor import InlineExecutor
-from specray.protocol.drafts import Draft
-from specray.protocol.plans import DraftPlan
-from specray.protocol.plans import Plan
-from specray.protocol.plans import Verdict
-from specray.speculation.planner import Planner
-from specray.protocol.jobs import Job
-from specray.protocol.jobs import Speculation
+from specray.engine.load import AttentionSpan
 from specray.engine.scheduler import Scheduler
-from specray.engine.speculator import Drafters, Speculator
+from specray.engine.sizing import CacheSize
 from specray.models.spec import ModelSpec
+from specray.protocol.caches import FULL_CONTEXT, Limits
+from specray.protocol.drafts import Draft
+from specray.protocol.executor import InlineExecutor
+from specray.protocol.jobs import Job, Speculation
+from specray.protocol.plans import DraftPlan, Plan, Result, Verdict
+from specray.speculation.costs import CostCurve, Costs
+from specray.speculation.ordering import DrafterTraits
+from specray.speculation.planner import Planner
 from specray.speculation.proposers.draft_model import DraftModelClient
+from specray.speculation.speculator import AdaptiveSpeculator
 from specray.worker.settings import GRAPH_BUCKETS
 
 BYTES_PER_S = 0.8 * 3.35e12  # of an H100 SXM's peak
@@ -44,11 +44,11 @@ class Roofline:
     num_gpus: int
 
     def __call__(self, num_tokens: int, context: float) -> float:
-        spec, num_layers = self.spec, len(self.spec.windows)
+        spec, num_layers, mixer = self.spec, self.spec.num_layers, self.spec.layers[0].mixer
         if num_tokens <= GRAPH_BUCKETS[-1]:
             num_tokens = GRAPH_BUCKETS[bisect.bisect_left(GRAPH_BUCKETS, num_tokens)]
         weights = replace(spec, tied_embeddings=True).num_parameters / self.num_gpus
-        kv_bytes = context * 4 * num_layers * spec.num_kv_heads * spec.head_dim / self.num_gpus
+        kv_bytes = context * 4 * num_layers * mixer.num_kv_heads * mixer.head_dim / self.num_gpus
         seconds = max(2 * weights / BYTES_PER_S, 2 * weights * num_tokens / FLOPS)
         exchange_s = COLLECTIVE_S + 3 * num_tokens * spec.hidden_size / LINK_BYTES_PER_S
         layer_s = LAYER_S + (2 * exchange_s if self.num_gpus > 1 else 0)
@@ -67,33 +67,34 @@ class World:
         self.target, self.drafter = Roofline(LLAMA_70B, 4), Roofline(LLAMA_1B, 1)
         self._joined = [entry for trace in traces for entry in trace]
         self._sequences: dict[int, tuple[int, int, int]] = {}  # start in the traces, known, read
+        self._computed: dict[int, int] = {}  # by seq_id, in the target
 
-    def verify(self, plan: Plan) -> list[Verdict]:
-        drafts = [chunk.draft.token_ids if chunk.draft else [] for chunk in plan.chunks]
-        num_tokens = sum(chunk.num_tokens for chunk in plan.chunks) + sum(map(len, drafts))
+    def verify(self, plan: Plan) -> Result:
+        self._computed |= {each.seq_id: each.num_computed for each in plan.admitted}
+        num_tokens = sum(chunk.num_tokens + chunk.max_draft_len for chunk in plan.chunks)
         if num_tokens:
-            self.time += HOST_S + self.target(num_tokens, sum(c.start for c in plan.chunks))
-        return [
-            Verdict(chunk.lease, [RIGHT] * (1 + [*draft, WRONG].index(WRONG)), [])
-            for chunk, draft in zip(plan.chunks, drafts, strict=True)
-            if chunk.samples
-        ]
+            context = sum(self._computed[chunk.seq_id] for chunk in plan.chunks)
+            self.time += HOST_S + self.target(num_tokens, context)
+        verdicts = []
+        for seq_id, count, samples, length, draft in plan.chunks:
+            num_accepted = [*(draft.token_ids[:length] if draft else ()), WRONG].index(WRONG)
+            self._computed[seq_id] += count + num_accepted
+            verdicts += [Verdict(seq_id, [RIGHT] * (1 + num_accepted), length)] * samples
+        return Result(verdicts)
 
-    def draft(self, plan: DraftPlan) -> list[Draft]:
+    def draft(self, plan: DraftPlan) -> Result:
         for each in plan.admitted:  # a prompt's first token picks its place in the traces
-            self._sequences[each.lease] = 97 * each.token_ids[0], len(each.token_ids), 0
-        drafts, num_read = [], 0
+            self._sequences[each.seq_id] = 97 * each.token_ids[0], len(each.token_ids), 0
+        drafts, num_read, committed = [], 0, dict(plan.committed)
         for order in plan.orders:
-            start, known, read = self._sequences[order.lease]
-            known += len(order.new_token_ids)
-            self._sequences[order.lease] = start, known, known
+            start, known, read = self._sequences[order.seq_id]
+            known += len(committed.get(order.seq_id, ()))
+            self._sequences[order.seq_id] = start, known, known
             num_read += known - read if order.num_tokens else 0
             positions = range(start + known, start + known + order.num_tokens)
             entries = [self._joined[at % len(self._joined)] for at in positions]
             tokens = [RIGHT if entry > 0 else WRONG for entry in entries]
-            drafts += [Draft(order.lease, known, tokens, (), list(map(abs, entries)))] * bool(
-                tokens
-            )
+            drafts += [Draft(order.seq_id, known, tokens, list(map(abs, entries)))] * bool(tokens)
         # Reading a prompt overlaps the target's prefill, so only drafting takes time.
         for step in range(max((len(draft.token_ids) for draft in drafts), default=0)):
             active = [draft for draft in drafts if len(draft.token_ids) > step]
@@ -103,7 +104,7 @@ class World:
                 if step
                 else HOST_S + self.drafter(num_read, context)
             )
-        return drafts
+        return Result((), drafts)
 
 
 def tokens_per_second(traces: list[list[float]], size: int, speculation: Speculation) -> float:
@@ -113,9 +114,12 @@ def tokens_per_second(traces: list[list[float]], size: int, speculation: Specula
     draft_model.attach(0, InlineExecutor(world.draft))
     planner = Planner(Costs(world.target.profile(), world.drafter.profile()))
     clock: Callable[[], float] = lambda: world.time  # noqa: E731
-    speculator = Speculator(planner, {}, Drafters(draft_model), clock)
-    scheduler = Scheduler(BlockPool(size * (max_len // 16 + 1), 16), size, 4096)
-    engine = Engine(scheduler, speculator, InlineExecutor(world.verify), max_len)
+    speculator = AdaptiveSpeculator(planner, {}, DrafterTraits("draft"), draft_model, clock=clock)
+    num_blocks = size * (max_len // 16 + 1)
+    cache_size = CacheSize(16 * num_blocks, {FULL_CONTEXT: num_blocks})
+    scheduler = Scheduler(Limits(16, max_len, size, 4096), cache_size)
+    span = AttentionSpan({FULL_CONTEXT: 1})
+    engine = Engine(scheduler, speculator, InlineExecutor(world.verify), span, clock=clock)
     jobs = [
         Job(str(i), [i + 2] * PROMPT_LEN, ANSWER_LEN, speculation=speculation)
         for i in range(max(2 * size, 16))

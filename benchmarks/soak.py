@@ -17,11 +17,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.host import FreeWorker, make_engine
+from benchmarks.free_workers import make_engine
 from specray import AsyncClient, SamplingParams
-from specray.protocol.executor import InlineExecutor
-from specray.protocol.jobs import Job
-from specray.protocol.jobs import Speculation
+from specray.protocol.jobs import Job, Speculation
 from tests.support.server import Server, wait_for
 from tests.support.tiny import save_model, save_similar
 
@@ -98,8 +96,7 @@ def soak(num_requests: int) -> None:
 
 def host_cost(num_requests: int, prompt_len: int, traced: bool) -> float:
     """Seconds, or peak bytes, for each token of prompts and answers, with a model that is free."""
-    target, drafter, draw = FreeWorker(), FreeWorker(), random.Random(0)
-    engine = make_engine(InlineExecutor(target.verify), InlineExecutor(drafter.draft), num_requests)
+    engine, draw = make_engine(num_requests), random.Random(0)
     prompts = [draw.choices(range(50_000), k=prompt_len) for _ in range(num_requests)]
     if traced:
         tracemalloc.start()

@@ -9,8 +9,8 @@ from specray.api.detokenizer import Detokenizer
 from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.config import DEFAULT_DRAFT_MODEL
-from specray.protocol.jobs import Output
 from specray.models import hub
+from specray.protocol.jobs import Output
 from tests.support.tiny import BOS, OP, ST
 
 TEXT = "한글🙂🙂é"

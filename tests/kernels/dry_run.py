@@ -4,7 +4,6 @@ that they launch for two chips. It needs a process of its own, with the interpre
 Such tensors cannot be read, so any wait for the device other than `tolist` raises.
 """
 
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -13,14 +12,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from benchmarks.synthetic import LLAMA_8B, LLAMA_70B, make_runner
-from specray.protocol.plans import Admission
-from specray.protocol.plans import Chunk
-from specray.protocol.drafts import DraftOrder
-from specray.protocol.plans import DraftPlan
-from specray.protocol.plans import Plan
+from benchmarks.synthetic import LLAMA_8B, LLAMA_70B, make_runner, vary
+from specray.models.spec import MtpSpec
+from specray.protocol.drafts import Draft, DraftOrder
 from specray.protocol.jobs import Sampling
-from specray.models.spec import Mixture, MtpSpec
+from specray.protocol.plans import Admission, Chunk, DraftPlan, Plan
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.target import Target
 from specray_kernels.gpu import TritonOps
@@ -28,12 +24,8 @@ from specray_kernels.gpu import TritonOps
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most for one block
 KERNELS = {"_add_rms_norm", "_silu_mul", "_rope_store", "_attend", "_merge"}
 KERNELS |= {"_sample", "_truncate", "_reject", "_multiply"}
-WITH_EXPERTS = replace(
-    LLAMA_8B,
-    mixture=Mixture(8, 2, 4096, True, (), biased_sigmoid=True, num_teams=2),
-    mtp_layout="glm4_moe",
-    mtp_prefixes=("model.layers.2.",),
-)
+KERNELS |= {"_gather", "_accept", "_penalize", "_rank"}
+WITH_EXPERTS = vary(LLAMA_8B, [0, 4096], experts=True, mtp=True)
 SAMPLING = Sampling(0.7, 50, 0.9, repetition_penalty=1.1, logit_bias=((1, 1.0),), logprobs=2)
 
 events, launches = [], {}
@@ -72,19 +64,23 @@ def checked(execute, plan):
 
 
 def run_steps(spec, rejection, quantization=None):
-    ops, spec = TritonOps("meta", torch.bfloat16), replace(spec, windows=(0, 4096))
+    ops = TritonOps("meta", torch.bfloat16)
     settings = {"rejection": rejection, "quantization": quantization}
     head = MtpSpec("", None, spec, 0) if spec.mtp_prefixes else None
     runner = make_runner(spec, ops, max_num_batched_tokens=2048, head=head, **settings)
-    runner.allocate(256)
-    admitted, blocks = [Admission(0, [1] * 2000, 2000, SAMPLING)], list(range(128))
-    target, drafter = Target(runner), DraftModel(runner)
-    checked(target.execute, Plan([], admitted, [Chunk(0, 0, 2000, 0, blocks, True, None)]))
-    if head:
-        draft = checked(target.execute, Plan([], [], [], [HeadOrder(0, 128, [], 4)]))[0].draft
-    else:
-        (draft,) = checked(drafter.execute, DraftPlan([], admitted, [DraftOrder(0, [1], 4)]))
-    checked(target.execute, Plan([], [], [Chunk(0, 2000, 1, 128, [], True, draft)]))
+    runner.allocate(dict.fromkeys(runner.caches.groups, 256))
+    admitted, orders = [Admission(0, [1] * 2000, 2000, SAMPLING, 2048)], [DraftOrder(0, 4)]
+    target, draft = Target(runner), None
+    if not head:
+        (draft,) = checked(DraftModel(runner).execute, DraftPlan([], admitted, [], orders)).drafts
+        runner.table.remove(0)
+    checked(target.execute, Plan([], admitted, chunks=[Chunk(0, 2000, True)], orders=orders))
+    draft = draft and draft._replace(position=2001)
+    result = checked(target.execute, Plan(chunks=[Chunk(0, 1, True, 4, draft)], orders=orders))
+    assert (result.verdicts[0].num_drafted, len(result.drafts)) == (4, bool(head))
+    tree = Draft(0, 2006, [1, 2, 3], parents=[-1, -1, 1])
+    result = checked(target.execute, Plan(chunks=[Chunk(0, 1, True, 3, tree)], orders=orders))
+    assert result.verdicts[0].num_drafted == 3
 
 
 def main():
@@ -92,8 +88,8 @@ def main():
         mock.patch.object(JITFunction, "run", record_launch),
         mock.patch.object(torch.Tensor, "tolist", record_read),
     ):
-        run_steps(LLAMA_8B, False, "int4")
-        run_steps(LLAMA_70B, True)
+        run_steps(vary(LLAMA_8B, [0, 4096]), False, "int4")
+        run_steps(vary(LLAMA_70B, [0, 4096]), True)
         run_steps(WITH_EXPERTS, False)
         run_steps(WITH_EXPERTS, False, "fp8")
     assert {source.name for source, _ in launches.values()} == KERNELS

@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-from array import array
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,17 +9,20 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from benchmarks.synthetic import TINY, make_runner
-from specray.resolved import ResolvedConfig
-from specray.protocol.executor import InlineExecutor
-from specray.protocol.jobs import Sampling
-from specray.protocol.jobs import Job
-from specray.protocol.jobs import Speculation
+from benchmarks.synthetic import TINY, make_runner, vary
+from specray.assembly import build_engine
+from specray.engine.sizing import CacheSize
 from specray.models.parallel import Group
-from specray.models.spec import Mixture, MtpSpec
+from specray.models.spec import MtpSpec
+from specray.protocol.caches import MemoryReport
+from specray.protocol.drafts import Draft
+from specray.protocol.executor import InlineExecutor
+from specray.protocol.jobs import Job, Sampling, Speculation
+from specray.protocol.plans import Admission, BlockUpdate, Chunk, Plan
+from specray.resolved import ResolvedConfig
 from specray.speculation.proposers.draft_model import DraftModelClient
-from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.batch import Segment
+from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.target import Target
 from specray_kernels.reference import ReferenceOps
 from tests.support.attention import make_batch, make_heads
@@ -36,16 +37,25 @@ SAMPLINGS = [
 ]
 
 
+def add_request(runner, seq_id, token_ids, block_ids):
+    sequence = runner.table.add(Admission(seq_id, token_ids, len(token_ids), Sampling(), 64))
+    runner.table.write_blocks(BlockUpdate(seq_id, 0, 0, block_ids))
+    return sequence
+
+
 def generate(ops, group=None, num_drafted=3, use_graphs=None, max_tokens=7, spec=TINY, **settings):
     """The tokens of a batch of three, and how many draft tokens were accepted."""
     target = make_runner(spec, ops, group, **SMALL, **settings)
     draft = make_runner(spec, ops, drift=0.2, **SMALL, **settings)
+    size = CacheSize(160, dict.fromkeys(target.caches.groups, 40))
     for runner in (target, draft):
-        runner.allocate(40, use_graphs)
-    draft_model = DraftModelClient(64, 4)
-    draft_model.attach(0, InlineExecutor(DraftModel(draft).execute))
-    resolved = ResolvedConfig(target.settings, draft.settings, Speculation(), None, 0)
-    engine = resolved.build_engine(40, roofline(), InlineExecutor(Target(target).execute), draft_model)
+        runner.allocate(size.num_blocks, use_graphs)
+    client = DraftModelClient(64, 4)
+    client.attach(0, InlineExecutor(DraftModel(draft).execute))
+    config = ResolvedConfig(target.settings, draft.settings, Speculation(), None, 0)
+    report = MemoryReport("", 0, 0, target.caches.count_block_bytes())
+    executor = InlineExecutor(Target(target).execute)
+    engine = build_engine(config, executor, report, size, roofline(), client)
     for i, sampling in enumerate(SAMPLINGS):
         prompt = list(range(i, 9 * i + 3))
         engine.add(Job(str(i), prompt, max_tokens, sampling, Speculation(("draft",), num_drafted)))
@@ -64,21 +74,38 @@ def test_a_tiny_model_speculates_to_the_references_plain_tokens(device):
 
 
 def test_the_rejection_rule_decides_as_the_references_does(device):
-    settings = {"rejection": True, "spec": replace(TINY, windows=(5,)), "max_tokens": 5}
+    settings = {"rejection": True, "spec": vary(TINY, [5]), "max_tokens": 5}
     assert generate(triton_ops(device), **settings) == generate(ReferenceOps(device), **settings)
 
 
 def test_a_head_on_a_quantized_target_with_experts_drafts_as_the_references_does(device):
-    mixture = Mixture(4, 2, 32, True, ())
-    spec = replace(TINY, windows=(0,), mixture=mixture, mtp_layout="mimo", mtp_prefixes=("mtp.",))
+    spec = vary(TINY, [0], experts=True, mtp=True)
     settings = {"head": MtpSpec("", None, spec, 0), "quantization": "int4", **SMALL}
-    blocks, logits = array("i", [2, 0, 1]), []
+    logits = []
     for ops, use_graphs in [(triton_ops(device), True), (ReferenceOps(device), False)]:
         runner = make_runner(spec, ops, **settings)
-        runner.allocate(3, use_graphs)
-        runner.forward([Segment([5, 6, 7, 8, 9], 0, blocks, 1)])
-        logits.append([runner.draft(i, [Segment([3], 5 + i, blocks, 1)]).clone() for i in (0, 1)])
+        runner.allocate({0: 3}, use_graphs)
+        sequence = add_request(runner, 0, [5, 6, 7, 8, 9, 3, 3], [2, 0, 1])
+        runner.forward([Segment(sequence.row, 0, 5, 1)])
+        passes = [runner.draft(i, [Segment(sequence.row, 5 + i, 1, 1)])[1].clone() for i in (0, 1)]
+        logits.append(passes)
     assert_close(*logits, atol=1e-4, rtol=0)
+
+
+def test_a_tree_is_verified_as_the_reference_verifies_it(device):
+    results = []
+    for ops in (triton_ops(device), ReferenceOps(device)):
+        runner = make_runner(vary(TINY, [3, 0]), ops, **SMALL)
+        runner.allocate({0: 4, 3: 4})
+        target, sampling = Target(runner), Sampling(logit_bias=((7, 50.0),), logprobs=1)
+        admitted = [Admission(0, [5, 6], 2, sampling, 20)]
+        blocks = [BlockUpdate(0, group, 0, [2, 0, 1]) for group in (0, 3)]
+        tree = Draft(0, 2, [1, 7, 7, 2, 7], parents=[-1, -1, 0, 1, 1])
+        first = target.execute(Plan([], admitted, blocks, [], [Chunk(0, 2, True, 5, tree)]))
+        second = target.execute(Plan(chunks=[Chunk(0, 1, True)]))
+        assert first.verdicts[0].token_ids == [7, 7, 7]
+        results.append([each.logprob for r in (first, second) for each in r.verdicts[0].logprobs])
+    assert_close(*results, atol=1e-4, rtol=0)
 
 
 def test_the_engine_gives_the_same_tokens_through_graphs():
@@ -91,19 +118,17 @@ def test_the_engine_gives_the_same_tokens_through_graphs():
 def test_one_padded_graph_serves_any_mix_of_lengths(device):
     eager, replayed = (make_runner(TINY, triton_ops(device), **SMALL) for _ in range(2))
     for runner, use_graphs in [(eager, False), (replayed, True)]:
-        runner.allocate(16, use_graphs)
-        for layer in runner._cache:
+        runner.allocate({0: 16}, use_graphs)
+        for layer in runner.caches.buffers:
             layer.fill_(torch.nan)
-    tables, lengths = [array("i", range(i, 16, 3)) for i in range(3)], [0, 0, 0]
+        for i in range(3):
+            add_request(runner, i, list(range(i, 200, 13)), list(range(i, 16, 3)))
+    lengths = [0, 0, 0]
     for counts in [(2, 2, 3), (5, 0, 0), (1, 4, 1), (1, 1, 1), (0, 1, 7)]:
-        segments = [
-            Segment(torch.randint(250, (count,)).tolist(), length, table, min(count, 3))
-            for count, length, table in zip(counts, lengths, tables, strict=True)
-            if count
-        ]
+        segments = [Segment(i, lengths[i], n, min(n, 3)) for i, n in enumerate(counts) if n]
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
-        assert_close(replayed.forward(segments), eager.forward(segments), atol=1e-4, rtol=0)
-    assert_close(replayed._cache, eager._cache, atol=1e-4, rtol=0, equal_nan=True)
+        assert_close(replayed.forward(segments)[1], eager.forward(segments)[1], atol=1e-4, rtol=0)
+    assert_close(replayed.caches.buffers, eager.caches.buffers, atol=1e-4, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -160,9 +160,7 @@ def test_speculation_gives_a_quantized_targets_own_tokens(tmp_path, format):
 def test_a_draft_model_is_int8_by_default_on_a_cpu_only():
     def formats(has_gpu, **settings):
         name = DEFAULT_DRAFT_MODEL
-        resolved, _ = resolve(
-            EngineConfig(model=name, speculative_model=name, **settings), has_gpu
-        )
+        resolved, _ = resolve(EngineConfig(model=name, speculative_model=name, **settings), has_gpu)
         return resolved.target.quantization, resolved.draft.quantization
 
     assert formats(False) == (None, "int8")

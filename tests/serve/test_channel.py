@@ -4,8 +4,7 @@ from multiprocessing import AuthenticationError
 
 import pytest
 
-from specray.protocol.drafts import Distribution
-from specray.protocol.drafts import Draft
+from specray.protocol.drafts import Distribution, Draft
 from specray.serve.channel import Channel, Listener
 
 

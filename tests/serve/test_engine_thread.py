@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specray.protocol.jobs import Job
-from specray.protocol.jobs import Output
+from specray.protocol.jobs import Job, Output
 from specray.serve.engine_thread import EngineThread, MessagePacer
 
 

@@ -16,7 +16,9 @@ def replica(limit):
 def test_the_reported_context_is_the_least_that_a_replica_holds(tiny, monkeypatch):
     config, handle, clock = ServeConfig(model=tiny), LocalHandle([]), SimpleNamespace(now=1.0)
     monkeypatch.setattr("specray.serve.gateway.monotonic", lambda: clock.now)
-    gateway = Gateway(resolve_for_serving(config, has_gpu=False), GatewaySettings.of(config), handle)
+    gateway = Gateway(
+        resolve_for_serving(config, has_gpu=False), GatewaySettings.of(config), handle
+    )
     transport = httpx.ASGITransport(gateway.__serve_build_asgi_app__())
 
     async def reported(*limits, after_s=60):

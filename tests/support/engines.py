@@ -4,15 +4,15 @@ import asyncio
 import os
 
 from specray import LLM
-from specray.blueprint import Blueprint
 from specray.config import EngineConfig
 from specray.errors import SpecrayError
+from specray.resolved import ResolvedConfig
 from specray.serve.engine_service import ProcessStatus
 
 
 def limit_cache(monkeypatch, num_blocks):
     """Engines built from now on find memory for only this many blocks."""
-    monkeypatch.setattr(Blueprint, "count_blocks", lambda *_: num_blocks)
+    monkeypatch.setattr(ResolvedConfig, "count_blocks", lambda *_: num_blocks)
 
 
 class LocalWorkers:
