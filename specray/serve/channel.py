@@ -5,15 +5,18 @@ checked against their type; nothing is unpickled.
 """
 
 import contextlib
+import math
 import secrets
+import select
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -21,6 +24,8 @@ import msgspec
 PlanT = TypeVar("PlanT")
 ResultT = TypeVar("ResultT")
 _HANDSHAKE_TIMEOUT_S = 5
+_IDLE_PERIOD_S = 0.05
+_LONGEST_POLL_S = 60
 
 
 class Endpoint(NamedTuple):
@@ -65,6 +70,7 @@ class Listener:
 class Channel(Generic[PlanT, ResultT]):
     """The engine's end: an executor. Every worker gets each plan, and the first one answers.
 
+    The thread that waits for a result reads it, which saves waking a second thread in every step.
     Once any worker is lost, `closed` is done and all futures fail.
     """
 
@@ -74,17 +80,19 @@ class Channel(Generic[PlanT, ResultT]):
         self.closed: Future[None] = Future()
         self._num_answered = 0
         self._decoder = msgspec.msgpack.Decoder(result_type)
-        self._lock = threading.Lock()
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._pending: deque[Future[ResultT]] = deque()
         self._sockets = [socket.create_connection(endpoint[:2]) for endpoint in endpoints]
         self._connections = [_wrap(peer) for peer in self._sockets]
+        self._poller = select.poll()
         for peer, connection, endpoint in zip(
             self._sockets, self._connections, endpoints, strict=True
         ):
             _set_timeout(peer, socket.SO_SNDTIMEO, send_timeout_s)
             answer_challenge(connection, endpoint.key)
             deliver_challenge(connection, endpoint.key)
-        threading.Thread(target=self._receive, daemon=True).start()
+            self._poller.register(connection, select.POLLIN)
+        threading.Thread(target=self._receive_while_idle, daemon=True).start()
 
     @property
     def awaited(self) -> int | None:
@@ -92,10 +100,9 @@ class Channel(Generic[PlanT, ResultT]):
         return self._num_answered if self._pending else None
 
     def submit(self, plan: PlanT) -> Future[ResultT]:
-        future: Future[ResultT] = Future()
-        message = msgspec.msgpack.encode(plan)
-        with self._lock:
-            if self.closed.done():
+        message, future = msgspec.msgpack.encode(plan), _Reply[ResultT](self._receive)
+        with self._sending:
+            if not self._connections:
                 future.set_exception(ConnectionError("a worker is gone"))
                 return future
             self._pending.append(future)
@@ -111,25 +118,64 @@ class Channel(Generic[PlanT, ResultT]):
             with contextlib.suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)  # which wakes every thread that waits on it
 
-    def _receive(self) -> None:
+    def _receive(self, is_done: Callable[[], bool], timeout_s: float | None) -> None:
+        """Read results until `is_done`, or until the time is up."""
+        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        if not self._receiving.acquire(timeout=-1 if timeout_s is None else max(timeout_s, 0)):
+            return
+        try:
+            while self._connections and not is_done():
+                left_ms = min(max(deadline - time.monotonic(), 0), _LONGEST_POLL_S) * 1000
+                if ready := self._poller.poll(left_ms):
+                    self._read_result([descriptor for descriptor, _ in ready])
+                elif not left_ms:
+                    return
+        finally:
+            self._receiving.release()
+
+    def _read_result(self, readable: list[int]) -> None:
         first = self._connections[0]
         try:
             # The others never write, so one of them is readable only when its worker has gone.
-            while wait(self._connections) == [first]:
-                result = self._decoder.decode(first.recv_bytes())
-                self._num_answered += 1
-                self._pending.popleft().set_result(result)
-        except (EOFError, OSError):
-            pass
-        finally:
-            self.close()
-            with self._lock:
-                for connection, peer in zip(self._connections, self._sockets, strict=True):
-                    connection.close()
-                    peer.close()
-                while self._pending:
-                    self._pending.popleft().set_exception(ConnectionError("a worker is gone"))
-                self.closed.set_result(None)
+            if readable != [first.fileno()]:
+                raise EOFError
+            result = self._decoder.decode(first.recv_bytes())
+        except (EOFError, OSError, msgspec.DecodeError):
+            self._fail()
+        else:
+            self._num_answered += 1
+            self._pending.popleft().set_result(result)
+
+    def _fail(self) -> None:
+        self.close()
+        with self._sending:
+            for connection, peer in zip(self._connections, self._sockets, strict=True):
+                connection.close()
+                peer.close()
+            self._connections = []
+            while self._pending:
+                self._pending.popleft().set_exception(ConnectionError("a worker is gone"))
+            self.closed.set_result(None)
+
+    def _receive_while_idle(self) -> None:
+        """Notices a lost worker, and reads the results that nobody waits for."""
+        while self._connections:
+            time.sleep(_IDLE_PERIOD_S)
+            self._receive(lambda: False, 0)
+
+
+class _Reply(Future[ResultT]):
+    def __init__(self, receive: Callable[[Callable[[], bool], float | None], None]) -> None:
+        super().__init__()
+        self._receive = receive
+
+    def done(self) -> bool:
+        self._receive(super().done, 0)
+        return super().done()
+
+    def result(self, timeout: float | None = None) -> ResultT:
+        self._receive(super().done, timeout)
+        return super().result(0)
 
 
 def _wrap(peer: socket.socket) -> Connection:
