@@ -94,6 +94,8 @@ class Node:
 class LocalCluster:
     """The head has no CPUs to give, like the heads of the other configs."""
 
+    node_class = Node
+
     def __init__(
         self, num_workers: int, cpus: int, variables: dict[str, str] | None = None
     ) -> None:
@@ -102,7 +104,7 @@ class LocalCluster:
         self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
         # In a home without this file, the head would ask the clouds' metadata addresses.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self._port, self._api_port = free_ports(2)
+        self._port, self._api_port, self._client_port = free_ports(3)
         self.environment = local_environment() | {
             "HOME": str(self.folder),
             "HF_HOME": HF_HOME,
@@ -120,6 +122,7 @@ class LocalCluster:
             "num_cpus": 0,
             "port": self._port,
             "dashboard_port": self._api_port,
+            "ray_client_server_port": self._client_port,
             "temp_dir": self.folder,
         }
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
@@ -145,7 +148,9 @@ class LocalCluster:
         return self._start(["-c", _WORKER, json.dumps(options)])
 
     def _start(self, arguments: list[str]) -> Node:
-        node = Node(arguments, self.folder / f"node-{len(self.nodes)}.log", self.environment)
+        node = self.node_class(
+            arguments, self.folder / f"node-{len(self.nodes)}.log", self.environment
+        )
         self._stack.callback(node.kill)
         self.nodes.append(node)
         node.wait()  # nodes that start together take the same names for their sockets

@@ -41,7 +41,7 @@ class Strict(BaseHTTPRequestHandler):
 def strict():
     with ThreadingHTTPServer(("127.0.0.1", 0), Strict) as server:
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,15 +19,13 @@ import pytest
 from benchmarks import chaos
 from specray import LLM, Client, SamplingParams
 from specray.serve.loopback import check_listeners
-from tests.support.cluster import Cluster
+from tests.support.quick_cluster import QuickCluster
 from tests.support.server import is_alive, wait_for
 from tests.support.tiny import edit_json, save_model
 
 pytestmark = pytest.mark.ray
 
 SEEDED = SamplingParams(seed=3, max_tokens=200, ignore_eos=True)
-# Ray would take 15 s to notice a dead node. A slow one still has 10 s for each check.
-QUICK_RAY = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
 TWO_REPLICAS = {"num_speculative_tokens": 2, "num_replicas": 2}
 TWO_NODES = {
     # A rank takes more than half of a node, so none is left for the drafter either.
@@ -42,14 +41,22 @@ TWO_NODES = {
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster(2, chaos.NODE_CPUS, QUICK_RAY) as running:
+    with QuickCluster(2, chaos.NODE_CPUS) as running:
         yield running
         assert running.outbound.read_text() == ""
 
 
 @pytest.fixture(scope="module")
 def plain(tiny):
-    return LLM(tiny, proposers="none")
+    """The model in this process. It answers each request once, since the tests repeat them."""
+    llm, answers = LLM(tiny, proposers="none"), {}
+
+    def generate(*arguments, **options):
+        if (key := repr((arguments, options))) not in answers:
+            answers[key] = llm.generate(*arguments, **options)
+        return answers[key]
+
+    return SimpleNamespace(generate=generate)
 
 
 @pytest.fixture(scope="module")

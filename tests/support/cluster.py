@@ -18,8 +18,8 @@ CPU_CONFIG = Path(__file__).parents[2] / "deployments/cpu.yaml"
 class Cluster(LocalCluster, Service):
     """Every Python process in it is kept from the network."""
 
-    def __init__(self, num_workers, cpus, variables=None):
-        super().__init__(num_workers, cpus, variables)
+    def __init__(self, num_workers, cpus):
+        super().__init__(num_workers, cpus)
         self.deployed = None  # the arguments of the last `deploy`
         self.labelled = []  # nodes
         self.outbound = self.folder / "outbound"

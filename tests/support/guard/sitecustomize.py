@@ -27,3 +27,8 @@ def _audit(event, arguments):
 
 
 sys.addaudithook(_audit)
+
+if "FORK_SERVER" in os.environ:  # the forks inherit the hook from their server
+    import fork_server
+
+    fork_server.hand_over()
