@@ -100,7 +100,8 @@ class Channel(Generic[PlanT, ResultT]):
         return self._num_answered if self._pending else None
 
     def submit(self, plan: PlanT) -> Future[ResultT]:
-        message, future = msgspec.msgpack.encode(plan), _Reply[ResultT](self._receive)
+        future: Future[ResultT] = _Reply(self._receive)
+        message = msgspec.msgpack.encode(plan)
         with self._sending:
             if not self._connections:
                 future.set_exception(ConnectionError("a worker is gone"))

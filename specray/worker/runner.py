@@ -79,7 +79,7 @@ class Runner:
             self.caches.copy_blocks(copies)
 
     def forward(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
-        """The gathered batch, and this rank's columns of its logits. Both last until the next pass."""
+        """The batch, and this rank's columns of its logits. Both last until the next pass."""
         return self._run(self._target_pass, segments)
 
     def draft(self, depth: int, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
@@ -87,7 +87,7 @@ class Runner:
         return self._run(self._draft_passes[min(depth, len(self._draft_passes) - 1)], segments)
 
     def commit_states(self, inputs: Inputs, num_kept: Tensor) -> None:
-        """After `forward`: advance the recurrent states by each request's first `num_kept` tokens."""
+        """After a pass: advance the recurrent states by each request's first `num_kept` tokens."""
         self.model.commit(self.caches.buffers[: self._num_own_caches], inputs.raggeds, num_kept)
 
     def hidden_states(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:

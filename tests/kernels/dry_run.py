@@ -25,7 +25,7 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most for one block
 KERNELS = {"_add_rms_norm", "_silu_mul", "_rope_store", "_attend", "_merge"}
 KERNELS |= {"_sample", "_truncate", "_reject", "_multiply"}
 KERNELS |= {"_gather", "_accept", "_penalize", "_rank"}
-WITH_EXPERTS = vary(LLAMA_8B, [0, 4096], experts=True, mtp=True)
+WITH_EXPERTS = vary(LLAMA_70B, [0, 0], experts=True, mtp=True)
 SAMPLING = Sampling(0.7, 50, 0.9, repetition_penalty=1.1, logit_bias=((1, 1.0),), logprobs=2)
 
 events, launches = [], {}
@@ -88,8 +88,8 @@ def main():
         mock.patch.object(JITFunction, "run", record_launch),
         mock.patch.object(torch.Tensor, "tolist", record_read),
     ):
-        run_steps(vary(LLAMA_8B, [0, 4096]), False, "int4")
-        run_steps(vary(LLAMA_70B, [0, 4096]), True)
+        run_steps(vary(LLAMA_8B, [4096] * 2), False, "int4")
+        run_steps(vary(LLAMA_70B, [0, 0]), True)
         run_steps(WITH_EXPERTS, False)
         run_steps(WITH_EXPERTS, False, "fp8")
     assert {source.name for source, _ in launches.values()} == KERNELS

@@ -6,6 +6,7 @@ import pytest
 
 from specray.protocol.drafts import Distribution, Draft
 from specray.serve.channel import Channel, Listener
+from tests.support.server import wait_for
 
 
 def worker(execute, replies=True):
@@ -17,7 +18,9 @@ def worker(execute, replies=True):
 def test_every_worker_gets_each_plan_and_results_keep_their_order():
     seen = []
     channel = Channel([worker(lambda plan: plan), worker(seen.append, replies=False)], Draft)
-    plans = [Draft(i, 0, list(range(50_000)), (Distribution([1], [0.1]),), []) for i in range(20)]
+    plans = [
+        Draft(i, 0, list(range(50_000)), [], "", [], [Distribution([1], [0.1])]) for i in range(20)
+    ]
     assert [future.result(30) for future in [channel.submit(plan) for plan in plans]] == plans
     channel.close()
     channel.closed.result(30)
@@ -43,3 +46,24 @@ def test_losing_any_worker_fails_what_is_pending_and_what_follows():
         with pytest.raises(ConnectionError):
             channel.submit(Draft(0, 0, [])).result(30)
     stuck.set()
+
+
+def test_a_result_that_nobody_waits_for_is_read_and_a_late_one_times_out():
+    go = threading.Event()
+    channel = Channel([worker(lambda plan: go.wait() and plan)], Draft)
+    late = channel.submit(Draft(0, 0, []))
+    with pytest.raises(TimeoutError):
+        late.result(0.01)
+    assert (late.done(), channel.awaited) == (False, 0)
+    go.set()
+    wait_for(lambda: channel.awaited is None, 30, "the result to be read")
+    assert late.done()
+
+
+def test_an_idle_channel_notices_that_its_worker_has_gone():
+    def leave(plan):
+        raise EOFError
+
+    channel = Channel([worker(lambda plan: plan), worker(leave, replies=False)], Draft)
+    channel.submit(Draft(0, 0, []))
+    assert channel.closed.result(30) is None
