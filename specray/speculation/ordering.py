@@ -8,7 +8,8 @@ from specray.engine.request import Request
 from specray.engine.speculator import Load
 from specray.protocol.drafts import DraftOrder
 from specray.speculation.history import AcceptanceHistory
-from specray.speculation.planner import Candidate, Planner, expected_accepted
+from specray.speculation.order_sizes import Candidate, OrderSizer
+from specray.speculation.planner import Planner, expected_accepted
 from specray.speculation.selection import draft_limit
 
 _PROBE_SHARE = 0.015  # of the time in which the drafter is not used
@@ -40,6 +41,7 @@ class OrderPlanner:
     ) -> None:
         self.traits = traits
         self._planner = planner
+        self._sizer = OrderSizer(planner)
         self._history = history
         self._lag = lag
         self._probe_credit_s = 0.0
@@ -55,7 +57,7 @@ class OrderPlanner:
         requests, candidates = self._candidates(requests, host_chances)
         if not any(candidate.chance for candidate in candidates):
             return {}
-        lengths, min_gains = self._planner.order(candidates, load, exposed)
+        lengths, min_gains = self._sizer.size(candidates, load, exposed)
         if not any(lengths):
             lengths, min_gains = self._probe(requests, candidates, load), []
         planned = {}
@@ -70,7 +72,7 @@ class OrderPlanner:
     def would_use(self, running: Sequence[Request], load: Load, exposed: float) -> set[Request]:
         """Those that the drafter would serve, if all of these were decoding now."""
         requests, candidates = self._candidates(running, {})
-        lengths = self._planner.order(candidates, load, exposed).lengths if requests else []
+        lengths = self._sizer.size(candidates, load, exposed).lengths if requests else []
         return {request for request, length in zip(requests, lengths, strict=True) if length}
 
     def note_time(self, seconds: float) -> None:
@@ -123,7 +125,7 @@ class OrderPlanner:
             each._replace(chance=each.chance and _BEST_PROBE_CHANCE) for each in candidates
         ]
         # If even a good drafter would not pay under this load, a probe could change nothing.
-        if planner.order(best_case, load).lengths[index]:
+        if self._sizer.size(best_case, load).lengths[index]:
             self._history.decay(requests[index])
             lengths[index] = length
         return lengths

@@ -12,7 +12,8 @@ from specray.protocol.plans import Result
 from specray.speculation import profiler
 from specray.speculation.calibration import Calibration
 from specray.speculation.costs import CostCurve, Costs
-from specray.speculation.planner import Candidate, Planner
+from specray.speculation.order_sizes import Candidate, OrderSizer
+from specray.speculation.planner import Planner
 from tests.support.costs import roofline
 
 ALONE = Load(1, 0)
@@ -55,37 +56,38 @@ def test_a_confident_request_gets_the_budget_and_a_fixed_one_its_length():
 def test_drafts_shrink_to_nothing_as_the_batch_fills_the_compute():
     planner = Planner(roofline(ridge=32))
     totals = [
-        sum(planner.order([candidate()] * n, Load(n, 0)).lengths) / n for n in (1, 8, 16, 32, 99)
+        sum(OrderSizer(planner).size([candidate()] * n, Load(n, 0)).lengths) / n
+        for n in (1, 8, 16, 32, 99)
     ]
     assert totals[0] > totals[1] > totals[2] > totals[3] == totals[4] == 0
 
 
 def test_a_step_full_of_prompt_has_no_drafts():
-    assert Planner(roofline()).order([candidate()], Load(200, 0)).lengths == [0]
+    assert OrderSizer(Planner(roofline())).size([candidate()], Load(200, 0)).lengths == [0]
 
 
 def test_the_depth_is_the_one_that_arithmetic_gives():
     for chance in (0.05, 0.3, 0.6, 0.8):
         rates = [sum(chance**i for i in range(k + 1)) / (1 + 0.08 * k) for k in range(9)]
-        depth = Planner(roofline(ridge=99)).order([candidate(chance)], ALONE).lengths
+        depth = OrderSizer(Planner(roofline(ridge=99))).size([candidate(chance)], ALONE).lengths
         assert depth == [rates.index(max(rates))]
 
 
 def test_a_strong_free_draft_costs_no_pass_and_a_weak_one_gives_way():
     planner = Planner(roofline())
-    assert planner.order([candidate(host_chances=[0.9] * 8)], ALONE).lengths == [0]
-    assert planner.order([candidate(host_chances=[0.3] * 8)], ALONE).lengths != [0]
+    assert OrderSizer(planner).size([candidate(host_chances=[0.9] * 8)], ALONE).lengths == [0]
+    assert OrderSizer(planner).size([candidate(host_chances=[0.3] * 8)], ALONE).lengths != [0]
 
 
 def test_a_short_answer_does_not_repay_reading_a_long_prompt():
     planner = Planner(roofline())
-    assert planner.order([candidate(lag=2000, remaining=10)], ALONE).lengths == [0]
-    assert planner.order([candidate(lag=2000, remaining=500)], ALONE).lengths != [0]
+    assert OrderSizer(planner).size([candidate(lag=2000, remaining=10)], ALONE).lengths == [0]
+    assert OrderSizer(planner).size([candidate(lag=2000, remaining=500)], ALONE).lengths != [0]
 
 
 def test_the_cap_on_a_step_cuts_drafts_and_prompts():
     capped = Planner(roofline(), max_step_s=0.12)
-    assert capped.order([candidate(0.95)], ALONE).lengths == [2]
+    assert OrderSizer(capped).size([candidate(0.95)], ALONE).lengths == [2]
     # Each further token would pay, but the tenth of a step takes it past 0.12 s.
     steep = Costs(CostCurve([1, 9, 10, 17], [0.1, 0.119, 0.121, 0.13]), None)
     assert admit(Planner(steep), [[0.999] * 16], [False], ALONE, 0) == [16]

@@ -5,6 +5,7 @@ import os
 
 from specray import LLM
 from specray.config import EngineConfig
+from specray.engine.sizing import size_for
 from specray.errors import SpecrayError
 from specray.resolved import ResolvedConfig
 from specray.serve.engine_service import ProcessStatus
@@ -12,7 +13,11 @@ from specray.serve.engine_service import ProcessStatus
 
 def limit_cache(monkeypatch, num_blocks):
     """Engines built from now on find memory for only this many blocks."""
-    monkeypatch.setattr(ResolvedConfig, "count_blocks", lambda *_: num_blocks)
+
+    def size_caches(config, ranks, drafters):
+        return size_for(num_blocks, ranks[0], config.target.limits)
+
+    monkeypatch.setattr(ResolvedConfig, "size_caches", size_caches)
 
 
 class LocalWorkers:
@@ -25,15 +30,15 @@ class LocalWorkers:
         self.llm = LLM(**given)
         self.engine = self.llm._engine
         self.frontend = self.llm._frontend
-        drafters = self.engine.speculator.drafters
-        self.draft_model = drafters and drafters.proposer
+        source = self.engine.speculator.model
+        self.draft_model = source and source.client
 
     def processes(self):
         return [ProcessStatus("router", "here", os.getpid(), "ready")]
 
     async def prepare(self, grammar):
         try:
-            await asyncio.to_thread(self.llm._target.grammars.prepare, grammar)
+            await asyncio.to_thread(self.llm._target.verifier.grammars.prepare, grammar)
         except SpecrayError as error:
             return error.brief
         return None
