@@ -98,7 +98,7 @@ def test_a_forbidden_token_anywhere_in_a_draft_or_after_the_closing_brace(tiny, 
 
     draft = says([*TEXT[:wrong_at], *b"!", *TEXT[wrong_at + 1 :]], then=ord("!"))
     llm = scripted_llm(tiny, target, draft, acceptance=rule, num_speculative_tokens=12)
-    llm._engine.speculator._free.pop("grammar")
+    llm._engine.speculator.selector.proposers.pop("grammar")
     (answer,) = llm.generate(
         [[0]], SamplingParams(max_tokens=30), structured_outputs={"json": SMALL}
     )
