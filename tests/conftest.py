@@ -36,6 +36,8 @@ def _group(item):
         if "cluster" in item.fixturenames:
             return 0, "cluster"
         return (1, "ray-server") if "server" in item.fixturenames else (2, None)
+    if item.path.name == "test_triton.py":  # long tests, which must not be left for the end
+        return 2, None
     if "overlay" in item.fixturenames:
         return 3, "kubernetes"
     return (4, "server") if "server" in item.fixturenames else (5, None)

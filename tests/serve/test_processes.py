@@ -95,14 +95,9 @@ def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(tmp
     target, draft = map(download, ["HuggingFaceTB/SmolLM2-360M-Instruct", DEFAULT_DRAFT_MODEL])
     questions = ["Write a Python function that reverses a list.", "Why is the sky blue?"]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    flags = [
-        "--speculative-model",
-        draft,
-        "--tensor-parallel-size",
-        2,
-        "--num-speculative-tokens",
-        4,
-    ]
+    flags = ["--speculative-model", draft, "--num-speculative-tokens", 4]
+    flags += ["--tensor-parallel-size", 2]
+    flags += ["--max-num-batched-tokens", 16]  # start-up times steps of every size up to this
     with Server(tmp_path, target, *flags) as server, Client(server.grpc_address) as client:
         sampling = SamplingParams(temperature=0, max_tokens=48)
         answers = [client.generate(chat, sampling)[0] for chat in chats]

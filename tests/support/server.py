@@ -135,7 +135,13 @@ class Server(Service):
             return []
         children = self.process.children(recursive=True)
         self.process.send_signal(number)
-        self.process.wait(90)
+        try:
+            self.process.wait(90)
+        except psutil.TimeoutExpired:
+            for process in [self.process, *children]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            raise
         return [child for child in children if is_alive(child)]
 
 
