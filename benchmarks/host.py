@@ -107,7 +107,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         target = save_model(folder / "target", **SHAPE)
-        save_similar(folder / "draft", target, noise=0.04)
+        save_similar(folder / "draft", target, noise=0.02)
         (folder / "head").mkdir()
         Medusa(load_oracle(target)).save(folder / "head", folder / "target")
         for kind in arguments.drafters:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from specray.api.chat_parser import ChatFormat
-from specray.api.generation import Generation, Reading
+from specray.api.generation import Generation, OutputOptions
 from specray.api.grammar import write_grammar
 from specray.api.options import Options
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
@@ -58,12 +58,17 @@ class Frontend:
             echo = None
             if options.echo:
                 echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt_ids)
-            reading = Reading(params.stop, chat_format, echo, params.max_tokens == 0, query.trace)
+            output_options = OutputOptions(
+                params.stop, chat_format, echo, params.max_tokens == 0, query.trace
+            )
             max_tokens = self.max_model_len if params.max_tokens is None else params.max_tokens or 1
             for choice in range(params.n):
                 own_sampling = sampling._replace(choice=choice)
                 jobs.append(
-                    (Job(uuid.uuid4().hex, prompt_ids, max_tokens, own_sampling, *extras), reading)
+                    (
+                        Job(uuid.uuid4().hex, prompt_ids, max_tokens, own_sampling, *extras),
+                        output_options,
+                    )
                 )
         return Generation(jobs, self._tokenizer)
 

@@ -23,7 +23,7 @@ from specray.protocol.jobs import Job, Logprob, Output
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
-class Reading(NamedTuple):
+class OutputOptions(NamedTuple):
     """How to read one job's tokens."""
 
     stops: Sequence[str] = ()
@@ -36,12 +36,12 @@ class Reading(NamedTuple):
 class Generation:
     """All of a request's choices. Each is one job to the engine, which knows no text."""
 
-    def __init__(self, jobs: Sequence[tuple[Job, Reading]], tokenizer: Tokenizer) -> None:
+    def __init__(self, jobs: Sequence[tuple[Job, OutputOptions]], tokenizer: Tokenizer) -> None:
         self.jobs = [job for job, _ in jobs]
-        self.has_stop_strings = any(reading.stops for _, reading in jobs)
+        self.has_stop_strings = any(output_options.stops for _, output_options in jobs)
         self._open = {
-            job.id: _Choice(index, job, reading, tokenizer)
-            for index, (job, reading) in enumerate(jobs)
+            job.id: _Choice(index, job, output_options, tokenizer)
+            for index, (job, output_options) in enumerate(jobs)
         }
         self._stopped: list[str] = []
 
@@ -79,13 +79,15 @@ class Generation:
 
 
 class _Choice:
-    def __init__(self, index: int, job: Job, reading: Reading, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, job: Job, output_options: OutputOptions, tokenizer: Tokenizer
+    ) -> None:
         self._index = index
         self._job = job
-        self._reading = reading
+        self._output_options = output_options
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(reading.stops)
-        self._parser = ChatParser(reading.chat_format)
+        self._detokenizer = Detokenizer(output_options.stops)
+        self._parser = ChatParser(output_options.chat_format)
         self._token_ids: list[int] = []
         self._num_cached = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
@@ -95,7 +97,7 @@ class _Choice:
 
     def feed(self, output: Output) -> Completion:
         """Token by token, so that the end falls where it would have without a draft."""
-        tokens, texts = [] if self._reading.only_echo else output.token_ids, list[str]()
+        tokens, texts = [] if self._output_options.only_echo else output.token_ids, list[str]()
         while len(texts) < len(tokens) and not self._detokenizer.stopped:
             final = bool(output.finish_reason) and len(texts) + 1 == len(tokens)
             texts.append(self._read(tokens[len(texts)], final))
@@ -113,18 +115,20 @@ class _Choice:
             parsed.content,
             tokens,
             list(map(self._describe, tokens, output.logprobs)),
-            "length" if self._reading.only_echo else reason,
+            "length" if self._output_options.only_echo else reason,
             Usage(len(self._job.prompt_ids), len(self._token_ids), self._num_cached, *predicted),
             self._stats,
             parsed.reasoning,
             parsed.calls,
-            list(map(Origin, texts, sources)) if self._reading.trace else [],
+            list(map(Origin, texts, sources)) if self._output_options.trace else [],
         )
         return self._after_prompt(piece, output) if self._stats.target_steps == 1 else piece
 
     def _read(self, token_id: int, final: bool) -> str:
         sampling, token = self._job.sampling, self._tokenizer.token_bytes(token_id)
-        is_marker = self._reading.chat_format != ChatFormat() and token.decode("latin-1") in MARKERS
+        is_marker = (
+            self._output_options.chat_format != ChatFormat() and token.decode("latin-1") in MARKERS
+        )
         if token_id in sampling.stop_token_ids or (
             token_id in self._tokenizer.special_ids and not is_marker
         ):
@@ -144,14 +148,14 @@ class _Choice:
             self._num_mispredicted += output.num_drafted - num_accepted
 
     def _after_prompt(self, piece: Completion, output: Output) -> Completion:
-        if self._reading.echo is None:
+        if self._output_options.echo is None:
             return piece
         logprobs = piece.logprobs
         if self._job.sampling.prompt_logprobs:
             first, *rest = self._job.prompt_ids
             opening = TokenLogprob(first, self._tokenizer.token_bytes(first), None, [])
             logprobs = [opening, *map(self._describe, rest, output.prompt_logprobs), *logprobs]
-        return replace(piece, text=self._reading.echo + piece.text, logprobs=logprobs)
+        return replace(piece, text=self._output_options.echo + piece.text, logprobs=logprobs)
 
     def _describe(self, token_id: int, logprob: Logprob) -> TokenLogprob:
         spell = self._tokenizer.token_bytes

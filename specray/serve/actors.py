@@ -4,6 +4,7 @@ Ray places and supervises them; their steps come through a channel. The Router i
 too and needs no torch, hence the late imports.
 """
 
+import gc
 import logging
 import os
 import threading
@@ -76,6 +77,7 @@ class _Worker:
 
     def _listen(self, execute: Callable[[Any], object], plan_type: type, replies: bool) -> Endpoint:
         listener = Listener(self._host)
+        gc.freeze()  # or each full collection would walk through torch's objects, and stall a step
 
         def serve() -> None:
             try:
