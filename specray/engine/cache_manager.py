@@ -55,15 +55,17 @@ class CacheManager:
         room for that only, and its blocks are allocated as the prompt is computed.
         """
         size = self.block_size
-        num_hit, num_seen = self._find_prefix(blocks, token_ids) if reuse else (0, 0)
+        found = self._find_prefix(blocks, token_ids)  # which also hashes them, for the snapshots
+        num_hit, num_seen = found if reuse else (0, 0)
         if self._states and not self._states.num_free:
             return None
         hits = {}
         for window, pool in self._paged.items():
             first = self._first_needed(window, num_hit * size)
             hits[window] = own = [pool.find(digest) for digest in blocks.digests[first:num_hit]]
-            num_new = min(len(token_ids) - num_hit * size, window or sys.maxsize)
-            if -(-num_new // size) + sum(not pool.is_held(each) for each in own) > pool.num_free:
+            num_held = len(token_ids) - first * size
+            num_new = max(1, -(-min(num_held, window or num_held) // size) - len(own))
+            if num_new + sum(not pool.is_held(each) for each in own) > pool.num_free:
                 return None
         for window, pool in self._paged.items():
             first = num_hit - len(hits[window])

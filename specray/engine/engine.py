@@ -83,7 +83,9 @@ class Engine:
         seconds, self._last_result_at = now - max(submitted_at, self._last_result_at), now
         outputs = self.scheduler.commit(step.plan.chunks, result.verdicts)
         ended = [self._requests.pop(output.id) for output in outputs if output.finish_reason]
-        self.speculator.finish(Outcome(step, result, seconds, ended), is_last=not self._in_flight)
+        self.speculator.finish(
+            Outcome(step, result, seconds, ended), is_target_idle=not self._in_flight
+        )
         return outputs
 
     def _submit(self) -> None:

@@ -19,23 +19,23 @@ class Request:
         self.num_computed = 0  # committed tokens that are in the caches, as results have confirmed
         # These three count the plans in flight, whose drafts may or may not be accepted.
         self.num_scheduled = 0  # `num_computed` after them, if no draft is
-        self.num_awaited = 0  # tokens that they add in any case
+        self.num_placeholders = 0  # tokens that they add in any case
         self.num_unverified = 0  # the most draft tokens that they may add
 
     @property
-    def min_len(self) -> int:
+    def certain_len(self) -> int:
         """The fewest tokens that it can have when the ranks reach the next plan."""
-        return len(self.token_ids) + self.num_awaited
+        return len(self.token_ids) + self.num_placeholders
 
     @property
     def reserved_len(self) -> int:
         """The most tokens that it can have then. Blocks are reserved for this many."""
-        return min(len(self.token_ids) + self.num_awaited + self.num_unverified, self.max_len)
+        return min(len(self.token_ids) + self.num_placeholders + self.num_unverified, self.max_len)
 
     @property
     def num_uncomputed(self) -> int:
         """What the next plans have left to compute. It is 1 for a request that is decoding."""
-        return len(self.token_ids) + self.num_awaited - self.num_scheduled
+        return len(self.token_ids) + self.num_placeholders - self.num_scheduled
 
     @property
     def num_generated(self) -> int:
@@ -44,7 +44,7 @@ class Request:
     @property
     def max_draft_len(self) -> int:
         """The step adds a token of the target's own, which has to fit too."""
-        return self.max_len - len(self.token_ids) - self.num_awaited - 1
+        return self.max_len - len(self.token_ids) - self.num_placeholders - 1
 
     def admission(self, num_computed: int = 0, forked_from: int | None = None) -> Admission:
         job = self.job

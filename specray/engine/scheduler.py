@@ -58,7 +58,7 @@ class Scheduler:
                 if not may_preempt:
                     return None
                 running = self.running.values()
-                if not sum(self.cache.shrink(each.blocks, each.min_len) for each in running):
+                if not sum(self.cache.shrink(each.blocks, each.certain_len) for each in running):
                     self._preempt(next(reversed(running)))
         for prefill in [each for each in self.prefills.running if each.num_left == 1]:
             self._fork(prefill)
@@ -126,7 +126,7 @@ class Scheduler:
         token_ids, finish_reason = request.append(verdict.token_ids)
         finish_reason, request.forced = "error" if verdict.error else finish_reason, verdict.forced
         num_accepted = min(len(verdict.token_ids) - 1, len(token_ids))
-        request.num_awaited -= 1
+        request.num_placeholders -= 1
         request.num_unverified -= chunk.max_draft_len
         request.num_scheduled += num_accepted  # a rollback is only this count not advancing
         request.num_computed = len(request.token_ids) - 1
@@ -202,7 +202,7 @@ class Scheduler:
             self.cache.snapshot(request.blocks, request.num_scheduled)
         samples = num_tokens == request.num_uncomputed
         request.num_scheduled += num_tokens
-        request.num_awaited += samples
+        request.num_placeholders += samples
         return samples
 
     def _admit(self, prefill: Prefill) -> bool:

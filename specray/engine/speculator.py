@@ -20,7 +20,7 @@ class Load(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """As the fields of `Chunk`."""
+    """How many draft tokens to verify. Without a `draft`, they are those of the head's."""
 
     max_draft_len: int
     draft: Draft | None
@@ -74,7 +74,7 @@ class Speculator(Protocol):
     def can_overlap(self) -> bool:
         """Whether the next plan should be sent before the last one's result is back."""
 
-    def finish(self, outcome: Outcome, is_last: bool) -> None:
+    def finish(self, outcome: Outcome, is_target_idle: bool) -> None:
         """If no later plan is in flight, the target is idle, and every microsecond counts."""
 
     def describe_costs(self) -> dict[str, Any]: ...

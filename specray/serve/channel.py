@@ -26,6 +26,8 @@ ResultT = TypeVar("ResultT")
 _HANDSHAKE_TIMEOUT_S = 5
 _IDLE_PERIOD_S = 0.05
 _LONGEST_POLL_S = 60
+_READ_BYTES = 1 << 16
+_HEADER = 4  # bytes of a message's length, which a Connection puts before it
 
 
 class Endpoint(NamedTuple):
@@ -84,6 +86,7 @@ class Channel(Generic[PlanT, ResultT]):
         self._pending: deque[Future[ResultT]] = deque()
         self._sockets = [socket.create_connection(endpoint[:2]) for endpoint in endpoints]
         self._connections = [_wrap(peer) for peer in self._sockets]
+        self._buffer = bytearray()
         self._poller = select.poll()
         for peer, connection, endpoint in zip(
             self._sockets, self._connections, endpoints, strict=True
@@ -128,24 +131,28 @@ class Channel(Generic[PlanT, ResultT]):
             while self._connections and not is_done():
                 left_ms = min(max(deadline - time.monotonic(), 0), _LONGEST_POLL_S) * 1000
                 if ready := self._poller.poll(left_ms):
-                    self._read_result([descriptor for descriptor, _ in ready])
+                    self._read_results([descriptor for descriptor, _ in ready])
                 elif not left_ms:
                     return
         finally:
             self._receiving.release()
 
-    def _read_result(self, readable: list[int]) -> None:
-        first = self._connections[0]
+    def _read_results(self, readable: list[int]) -> None:
+        """It reads only what has arrived, so a worker that stalls in mid-message blocks nobody."""
+        buffer = self._buffer
         try:
             # The others never write, so one of them is readable only when its worker has gone.
-            if readable != [first.fileno()]:
+            is_first = readable == [self._connections[0].fileno()]
+            if not (is_first and (part := self._sockets[0].recv(_READ_BYTES))):
                 raise EOFError
-            result = self._decoder.decode(first.recv_bytes())
+            buffer += part
+            while len(buffer) >= (end := _HEADER + int.from_bytes(buffer[:_HEADER])):
+                result = self._decoder.decode(buffer[_HEADER:end])
+                del buffer[:end]
+                self._num_answered += 1
+                self._pending.popleft().set_result(result)
         except (EOFError, OSError, msgspec.DecodeError):
             self._fail()
-        else:
-            self._num_answered += 1
-            self._pending.popleft().set_result(result)
 
     def _fail(self) -> None:
         self.close()

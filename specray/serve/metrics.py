@@ -109,7 +109,7 @@ class ReplicaMetrics:
         for name, (value, meaning) in {
             "target_passes": (totals.num_passes, "Steps of the target."),
             "verify_seconds": (totals.verify_s, "Time in the target's steps, prompts included."),
-            "draft_seconds": (totals.draft_s, "Time for which steps waited for the draft model."),
+            "draft_seconds": (totals.draft_s, "Time that steps waited for a draft model or head."),
             "num_preemptions": (scheduler.num_preemptions, "Requests preempted for memory."),
             **counters,
         }.items():

@@ -27,7 +27,7 @@ class Planner:
         self.costs = costs
         self.max_step_s = max_step_s or np.inf
 
-    def admit(
+    def choose_lengths(
         self,
         chances: Sequence[Sequence[float]],
         fixed: Sequence[bool],

@@ -38,7 +38,7 @@ class _Choice:
     draft: Draft | None = None  # None if the ranks hold it
     chances: Sequence[float] = ()
     is_from_host: bool = False
-    num_held: int = 0  # tokens that the ranks' head will have drafted, unseen so far
+    num_on_device: int = 0  # tokens that the ranks' head will have drafted, unseen so far
 
 
 def draft_limit(request: Request) -> int:
@@ -80,20 +80,20 @@ class DraftSelector:
         if not all(choice.is_fixed for choice in choices):
             self._prices = self._planner.price_drafts(load, sum(each.limit for each in choices))
 
-    def offer(self, draft: Draft, is_held: bool, is_preferred: bool) -> None:
-        """A drafter's draft. `is_held` says that the ranks have it already."""
+    def offer(self, draft: Draft, is_on_device: bool, is_preferred: bool) -> None:
+        """A drafter's draft. `is_on_device` says that the ranks have it already."""
         if choice := self._choices.get(draft.seq_id):
             chances = self._history.chances(choice.request, draft)[: choice.limit]
             if is_preferred or not choice.chances or _is_better(chances, choice.chances):
-                choice.draft, choice.chances = None if is_held else draft, chances
+                choice.draft, choice.chances = None if is_on_device else draft, chances
                 choice.is_from_host = False
                 choice.is_fixed |= bool(draft.distributions)
 
-    def offer_unseen(self, seq_id: int, num_tokens: int) -> None:
+    def offer_in_flight(self, seq_id: int, num_tokens: int) -> None:
         """A draft that the head will make in the step in flight. It was sized when ordered."""
         if choice := self._choices.get(seq_id):
-            choice.num_held = min(num_tokens, choice.limit)
-            chances = [self._history.drafter_chance(choice.request)] * choice.num_held
+            choice.num_on_device = min(num_tokens, choice.limit)
+            chances = [self._history.drafter_chance(choice.request)] * choice.num_on_device
             if not _is_better(choice.chances, chances):
                 choice.draft, choice.chances = None, chances
                 choice.is_from_host, choice.is_fixed = False, True
@@ -101,11 +101,13 @@ class DraftSelector:
     def select(self, load: Load, spent_s: float) -> dict[Request, Proposal]:
         choices = self._choices.values()
         chances, fixed = [each.chances for each in choices], [each.is_fixed for each in choices]
-        self._lengths = self._planner.admit(chances, fixed, load, self._prices, spent_s)
+        self._lengths = self._planner.choose_lengths(chances, fixed, load, self._prices, spent_s)
         return {
-            choice.request: Proposal(max(length, choice.num_held), choice.draft if length else None)
+            choice.request: Proposal(
+                max(length, choice.num_on_device), choice.draft if length else None
+            )
             for choice, length in zip(choices, self._lengths, strict=True)
-            if length or choice.num_held
+            if length or choice.num_on_device
         }
 
     def share_lost_by_overlap(self) -> float:
@@ -117,12 +119,12 @@ class DraftSelector:
             total += gain
             if choice.is_from_host and gain:
                 lost += gain * (1 - choice.chances[0])
-        return lost and lost / total
+        return lost / total if total else 0.0
 
     def _ask_host(self, choice: _Choice) -> None:
         request, limit = choice.request, choice.limit
         # With a plan in flight, a draft starts with guesses at what that plan will commit.
-        first = request.num_awaited
+        first = request.num_placeholders
         length = first + request.num_unverified + 2 * limit + 1
         for name in request.job.speculation.proposers:
             if name in self.proposers and (draft := self.proposers[name].propose(request, length)):

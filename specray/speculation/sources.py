@@ -30,7 +30,7 @@ class HeadSource:
     def order(self, sampling: list[Request], load: Load, host: HostDrafts) -> list[DraftOrder]:
         host_chances = {}
         for request, (_, chances) in host.items():
-            num_assumed = request.num_awaited + request.num_unverified
+            num_assumed = request.num_placeholders + request.num_unverified
             if rest := chances[num_assumed:]:
                 host_chances[request] = [prod(chances[: num_assumed + 1]), *rest[1:]]
         return [each.order for each in self.orders.plan(sampling, load, host_chances).values()]
@@ -38,17 +38,17 @@ class HeadSource:
     def note_sent(self, step: Step) -> None:
         self._in_flight, self._drafts = step.plan.orders, ()
 
-    def note_result(self, outcome: Outcome, is_last: bool) -> None:
+    def note_result(self, outcome: Outcome, is_target_idle: bool) -> None:
         self.drafting_s = outcome.result.draft_s
-        if is_last:
+        if is_target_idle:
             self._in_flight, self._drafts = (), outcome.result.drafts
 
     def offer(self, selector: DraftSelector) -> None:
         for order in self._in_flight:
-            selector.offer_unseen(order.seq_id, order.num_tokens)
+            selector.offer_in_flight(order.seq_id, order.num_tokens)
         for draft in self._drafts:
             # Choosing between drafts by what they hold would bias the `rejection` rule.
-            selector.offer(draft, is_held=True, is_preferred=self.orders.traits.rejection)
+            selector.offer(draft, is_on_device=True, is_preferred=self.orders.traits.rejection)
 
 
 class ModelSource:
@@ -160,7 +160,7 @@ class ModelSource:
         chunks, orders = {chunk.seq_id: chunk for chunk in step.plan.chunks}, {}
         for request, planned in self.planned.items():
             *_, length, draft = chunks[request.seq_id]
-            if request.num_awaited > 1:  # its tokens are not known up to the draft
+            if request.num_placeholders > 1:  # its tokens are not known up to the draft
                 continue
             assumed = draft.first(length).as_chain().token_ids if draft else []
             chances = list(self._history.calibration(request).table)

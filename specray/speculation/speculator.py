@@ -89,11 +89,11 @@ class AdaptiveSpeculator(Speculator):
     def can_overlap(self) -> bool:
         return self._should_overlap
 
-    def finish(self, outcome: Outcome, is_last: bool) -> None:
-        if self.model and is_last:
+    def finish(self, outcome: Outcome, is_target_idle: bool) -> None:
+        if self.model and is_target_idle:
             self.model.send_orders(may_wait=False)
         elif self.head:
-            self.head.note_result(outcome, is_last)
+            self.head.note_result(outcome, is_target_idle)
             self._new_drafts += outcome.result.drafts
         if source := self.model or self.head:
             source.orders.note_time(outcome.seconds)

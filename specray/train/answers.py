@@ -71,7 +71,7 @@ class Teacher(LLM):
             runner.staging.reset()
             cache.grow(blocks, sequence.num_computed + count)
             runner.apply_blocks(cache.take_updates(), cache.take_copies())
-            table.write_counts(sequence)
+            table.write_lengths(sequence)
             inputs, states = runner.hidden_states([Segment(sequence.row, 0, count, 0)])
             if runner.is_recurrent:
                 runner.commit_states(inputs, inputs.batch.query_starts[1:])

@@ -22,10 +22,10 @@ class LogitRows:
         self.sequences = sequences
         self.batch = batch
         self.starts = [0, *accumulate([segment.num_logits for segment in segments])]
-        self.special = [
+        self.processed = [
             index
             for index, sequence in enumerate(sequences)
-            if sequence.is_special and segments[index].num_logits
+            if sequence.needs_processing and segments[index].num_logits
         ]
         self.temperature, self.keys, self.owners = batch.temperature, batch.keys, batch.logit_owners
         if self.keys.shape[0] > (size := self.starts[-1]):
@@ -41,8 +41,8 @@ class LogitRows:
         return self.batch.positions.index_select(0, self.batch.logit_tokens[: len(self)]) + 1
 
     def where(self, test: Callable[[Sampling], object]) -> list[int]:
-        """The indexes of the sequences whose settings pass. It sees only special ones."""
-        return [index for index in self.special if test(self.sequences[index].sampling)]
+        """The indexes of the sequences whose settings pass. Only those that need processing are tested."""
+        return [index for index in self.processed if test(self.sequences[index].sampling)]
 
     def of(self, index: int) -> range:
         return range(self.starts[index], self.starts[index + 1])

@@ -95,7 +95,7 @@ class RequestTable:
         self.sequences[admission.seq_id] = sequence = Sequence(admission, row)
         token_ids = self.tensors.token_ids[row, : len(admission.token_ids)]
         self.staging.upload(np.array(admission.token_ids, np.int32), out=token_ids)
-        self.write_counts(sequence)
+        self.write_lengths(sequence)
         penalties = (
             sampling.presence_penalty,
             sampling.frequency_penalty,
@@ -119,13 +119,13 @@ class RequestTable:
         self._free_rows.append(self.sequences.pop(seq_id).row)
 
     def append(self, sequence: Sequence, token_ids: list[int]) -> None:
-        """Commit tokens that were sampled elsewhere. `write_counts` must follow."""
+        """Commit tokens that were sampled elsewhere. `write_lengths` must follow."""
         self._write("token_ids", sequence.row, token_ids, len(sequence.token_ids))
         sequence.token_ids += token_ids
         if token_ids and has_penalties(sequence.sampling):
             self._count_output(sequence.row, self.staging.upload(np.array(token_ids)))
 
-    def write_counts(self, sequence: Sequence) -> None:
+    def write_lengths(self, sequence: Sequence) -> None:
         self._pending[self._starts["num_tokens"] + sequence.row] = len(sequence.token_ids)
         self._pending[self._starts["num_computed"] + sequence.row] = sequence.num_computed
 

@@ -56,7 +56,7 @@ class Sampler:
             scores.fill_(-torch.inf)
         return self._group.best(scores, ids)
 
-    def rank(self, logits: Tensor, rows: LogitRows, count: int) -> tuple[Tensor, Tensor]:
+    def top_candidates(self, logits: Tensor, rows: LogitRows, count: int) -> tuple[Tensor, Tensor]:
         """[R, count] scores and ids, in the order in which the target's noise would pick them.
 
         The scores are scaled like logits, so that a lead means the same at any temperature.
@@ -80,7 +80,7 @@ class Sampler:
     def _process(self, logits: Tensor, first_id: int, rows: LogitRows) -> Tensor:
         """Apply all that a request asks for, but the temperatures, which are returned."""
         temperature = rows.temperature
-        if not rows.special:
+        if not rows.processed:
             return temperature
         table = self._table
         apply_bias(logits, first_id, rows, self._staging)

@@ -18,7 +18,7 @@ class Sequence:
         self._stop_token_ids = frozenset(sampling.stop_token_ids)
         self.held_draft: Draft | None = None  # a head's, whose nodes are in the table
         # Whether its logits need more than a temperature. Most requests' do not.
-        self.is_special = bool(
+        self.needs_processing = bool(
             has_penalties(sampling)
             or truncates(sampling)
             or sampling.logit_bias

@@ -72,7 +72,7 @@ class Verifier:
                 num_logits = num_scored + chunk.samples + num_nodes
                 segments.append(Segment(sequence.row, 0, chunk.num_tokens + num_nodes, num_logits))
         if not entries:
-            return list
+            return lambda: []
         inputs, logits = runner.forward(segments)
         rows = LogitRows([entry.sequence for entry in entries], segments, inputs.batch)
         sampled, read_logprobs = self._sample(logits, rows, entries)
@@ -99,7 +99,7 @@ class Verifier:
     ) -> tuple[Tensor, Callable[[], dict[int, Logprob]]]:
         """Each row's token, and a function that reads the wanted log-probabilities, by row."""
         if not len(rows):
-            return logits.new_empty(0, dtype=torch.int32), dict
+            return logits.new_empty(0, dtype=torch.int32), lambda: {}
         drafted: dict[int, tuple[int, Distribution]] = {}
         masks: dict[int, NDArray[np.uint8]] = {}
         if self._constraints or self._runner.settings.rejection:
@@ -112,7 +112,7 @@ class Verifier:
                     masks.update(zip(own, constraint.masks(draft), strict=True))
         wanting = rows.where(lambda sampling: sampling.logprobs is not None)
         if not wanting:
-            return self._sampler.sample(logits, rows, drafted, masks), dict
+            return self._sampler.sample(logits, rows, drafted, masks), lambda: {}
 
         num_top: dict[int, int] = {}  # by row
         given = []  # for each of those rows, the prompt's next token, or -1 for the sampled one

@@ -105,3 +105,11 @@ def test_preempted_requests_and_forked_choices_are_unharmed(tmp_path):
     assert llm._engine.scheduler.num_preemptions
     for choice in llm.generate([PROMPTS[1]], GREEDY.model_copy(update={"n": 3})):
         assert_greedy(folder, PROMPTS[1], choice.token_ids)
+
+
+def test_a_choice_that_cannot_be_forked_scores_the_prompt_itself(folder):
+    llm = overlapping(LLM(folder, block_size=4, max_num_seqs=1, max_num_batched_tokens=8))
+    sampling = GREEDY.model_copy(update={"n": 2, "logprobs": 0})
+    first, second = llm.generate([list(range(40))], sampling, echo=True)
+    assert first.logprobs == second.logprobs
+    assert_greedy(folder, list(range(40)), second.token_ids)

@@ -63,3 +63,12 @@ def test_memory_that_windows_do_not_need_goes_to_the_other_layers():
     size = size_target_caches([report], [], limits, 16, 10**7)
     assert size.num_blocks == {0: 5740, 131: 2 * (20 + 2) + 8}
     assert size.num_tokens == 5740 * 16
+
+
+def test_a_long_hit_and_a_long_rest_fit_the_smallest_pool(tmp_path):
+    folder = save_model(tmp_path, "mistral", sliding_window=400, max_position_embeddings=1024)
+    engine = LLM(folder, proposers="none", max_num_seqs=1, max_num_batched_tokens=32)._engine
+    for length, num_cached in [(450, 0), (900, 448)]:
+        engine.add(Job("a", [i % 199 for i in range(length)], 1))
+        outputs = [output for _ in range(20) for output in engine.step()]
+        assert [output.num_cached for output in outputs] == [num_cached]

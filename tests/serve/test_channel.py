@@ -1,7 +1,10 @@
+import os
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
 
+import msgspec
 import pytest
 
 from specray.protocol.drafts import Distribution, Draft
@@ -67,3 +70,16 @@ def test_an_idle_channel_notices_that_its_worker_has_gone():
     channel = Channel([worker(lambda plan: plan), worker(leave, replies=False)], Draft)
     channel.submit(Draft(0, 0, []))
     assert channel.closed.result(30) is None
+
+
+def test_a_worker_that_stalls_in_mid_message_holds_nobody_past_the_deadline():
+    listener, message = Listener("127.0.0.1"), msgspec.msgpack.encode(Draft(1, 2, [3]))
+    with ThreadPoolExecutor(1) as pool:
+        accepting = pool.submit(listener._accept)
+        reply = Channel([listener.endpoint], Draft).submit(Draft(0, 0, []))
+    with accepting.result() as connection:
+        os.write(connection.fileno(), len(message).to_bytes(4) + message[:3])
+        with pytest.raises(TimeoutError):
+            reply.result(0.01)
+        os.write(connection.fileno(), message[3:])
+        assert reply.result(30)[:3] == (1, 2, [3])

@@ -25,7 +25,7 @@ def candidate(chance=0.8, **changes):
 
 def admit(planner, chances, fixed, load, spent_s):
     prices = planner.price_drafts(load, sum(map(len, chances)))
-    return planner.admit(chances, fixed, load, prices, spent_s)
+    return planner.choose_lengths(chances, fixed, load, prices, spent_s)
 
 
 @pytest.mark.parametrize("seed", range(20))

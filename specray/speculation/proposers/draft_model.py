@@ -43,9 +43,9 @@ class DraftModelClient:
     def lag(self, request: Request) -> int | None:
         """Tokens that a drafter would have to read first; None if none can serve the request."""
         known = [link.count_known(request) for link in self.links.values() if link.alive]
-        if not known or request.min_len >= self._max_model_len:
+        if not known or request.certain_len >= self._max_model_len:
             return None
-        return request.min_len - max(known)
+        return request.certain_len - max(known)
 
     def collect_earlier(self, requests: Sequence[Request], timeout_s: float) -> list[Draft]:
         """The drafts that were made ahead, or came late, and fit what has been committed since."""

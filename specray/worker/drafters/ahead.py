@@ -58,7 +58,9 @@ def draft_ahead(
                 cells += [(sequence.row, node) for node in range(first, first + count)]
                 growing += drafts
         inputs, logits = runner.draft(0, segments)
-        scores, ids = sampler.rank(logits, LogitRows(sequences, segments, inputs.batch), 2)
+        scores, ids = sampler.top_candidates(
+            logits, LogitRows(sequences, segments, inputs.batch), 2
+        )
         rows, columns = runner.staging.upload(np.array(cells).T.copy())
         table.tensors.draft_ids[rows, columns] = ids[:, 0]
         passes.append((growing, scores, ids))
@@ -83,7 +85,7 @@ def _choose_outcomes(
         )
     inputs, logits = runner.draft(0, segments)
     rows = LogitRows(sequences, segments, inputs.batch)
-    scores, ids = (each.tolist() for each in sampler.rank(logits, rows, _NUM_RANKED))
+    scores, ids = (each.tolist() for each in sampler.top_candidates(logits, rows, _NUM_RANKED))
     for index, (order, count) in enumerate(orders):
         own = slice(rows.starts[index], rows.starts[index + 1])
         weighed = _weigh_outcomes(order.assumed, ids[own], scores[own], order.chances)

@@ -77,7 +77,7 @@ class ChainDrafter(Drafter):
         if self.runner.settings.rejection:
             token_ids, (ids, probs) = self._sampler.sample_from_top(logits, rows)
             return _Pass(owners, token_ids[:, None], probs, ids)
-        scores, ids = self._sampler.rank(logits, rows, 2)
+        scores, ids = self._sampler.top_candidates(logits, rows, 2)
         return _Pass(owners, ids, scores)
 
     def _read(self, sequences: list[Sequence], passes: list[_Pass]) -> list[Draft]:

@@ -58,9 +58,9 @@ class DraftModel(ChainDrafter):
             length = min(order.num_tokens, longest) if count == sequence.num_uncomputed else 0
             end = sequence.num_computed + count
             # The last draft token needs no slot: nothing is computed from it.
-            if not self.cache.grow(blocks, end + max(length - 1, 0)):
+            if end + length - 1 > blocks.num_slots:
                 length = min(length, self.cache.capacity(blocks) - end + 1)
-                count *= self.cache.grow(blocks, end + max(length - 1, 0))
+                self.cache.grow(blocks, end + length - 1)
             if count:
                 fitted.append(
                     order if length == order.num_tokens else order._replace(num_tokens=length)
@@ -69,7 +69,7 @@ class DraftModel(ChainDrafter):
                 budget -= count
         self.runner.apply_blocks(self.cache.take_updates(), self.cache.take_copies())
         if not fitted:
-            return list
+            return lambda: []
         read = self._launch(fitted, num_read)
 
         def finish() -> list[Draft]:
@@ -140,7 +140,7 @@ class DraftModel(ChainDrafter):
         for order in orders:
             sequence = self._sequences[order.seq_id]
             if self._make_room(sequence, orders):
-                self.runner.table.write_counts(sequence)
+                self.runner.table.write_lengths(sequence)
                 resident.append((sequence, order))
         return sorted(resident, key=lambda pair: pair[0].num_uncomputed)
 
