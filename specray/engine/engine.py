@@ -81,7 +81,10 @@ class Engine:
         step, submitted_at, future = self._in_flight.popleft()
         result, now = future.result(), self._clock()
         seconds, self._last_result_at = now - max(submitted_at, self._last_result_at), now
-        outputs = self.scheduler.commit(step.plan.chunks, result.verdicts)
+        appended = self.scheduler.append(result.verdicts)
+        if not self._in_flight:
+            self.speculator.order_from_model()
+        outputs = self.scheduler.commit(step.plan.chunks, appended)
         ended = [self._requests.pop(output.id) for output in outputs if output.finish_reason]
         self.speculator.finish(
             Outcome(step, result, seconds, ended), is_target_idle=not self._in_flight

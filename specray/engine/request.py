@@ -15,6 +15,7 @@ class Request:
         self.seq_id = -1  # while it is not running
         self.blocks = RequestBlocks(job.cache_salt)
         self.num_cached = 0  # prompt tokens that came from the prefix cache
+        self.finish_reason: FinishReason | None = None
         self.forced: Sequence[int] = ()  # by its grammar, as of the last verdict
         self.num_computed = 0  # committed tokens that are in the caches, as results have confirmed
         # These three count the plans in flight, whose drafts may or may not be accepted.
@@ -54,13 +55,14 @@ class Request:
             self.seq_id, token_ids, *settings, num_computed, job.cache_salt, forked_from
         )
 
-    def append(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
-        """Append tokens up to the first that ends the request, and return those."""
-        stop_token_ids = self.job.sampling.stop_token_ids
-        for count, token_id in enumerate(token_ids, start=1):
-            self.token_ids.append(token_id)
+    def append(self, token_ids: list[int]) -> None:
+        """Append tokens up to the first that ends the request."""
+        own, stop_token_ids = self.token_ids, self.job.sampling.stop_token_ids
+        for token_id in token_ids:
+            own.append(token_id)
             if token_id in stop_token_ids:
-                return token_ids[:count], "stop"
-            if len(self.token_ids) == self.max_len:
-                return token_ids[:count], "length"
-        return token_ids, None
+                self.finish_reason = "stop"
+                return
+            if len(own) == self.max_len:
+                self.finish_reason = "length"
+                return

@@ -17,6 +17,9 @@ from specray.protocol.drafts import DraftOrder
 from specray.protocol.jobs import Output
 from specray.protocol.plans import Admission, Chunk, Plan, Verdict
 
+_NO_PROPOSAL: Proposal = 0, None
+Appended = tuple[Request, Verdict, int]  # with the request's length before the verdict
+
 
 class Scheduler:
     def __init__(self, limits: Limits, size: CacheSize) -> None:
@@ -74,15 +77,18 @@ class Scheduler:
         budget = self.limits.max_num_batched_tokens - len(decoding)
         has_prompts = self.prefills.running or (self.prefills and self.may_admit)
         for_drafts = left = budget // 2 if has_prompts else budget
-        chunks = []
+        chunks, is_recurrent = [], self.cache.is_recurrent
         for request in decoding:
-            length, draft = proposals.get(request) or (0, None)
-            if length:
-                length = self._fit_draft(request, min(length, request.max_draft_len, left))
-                left -= length
-                if draft and self.cache.is_recurrent:
-                    draft = draft.as_chain()
-            self._advance(request, 1)
+            length, draft = proposals.get(request, _NO_PROPOSAL)
+            length = min(length, left)
+            if request.num_scheduled + request.num_unverified + length >= request.blocks.num_slots:
+                length = self._fit_draft(request, length)
+            if is_recurrent:
+                self.cache.snapshot(request.blocks, request.num_scheduled)
+                draft = draft and draft.as_chain()
+            left -= length
+            request.num_scheduled += 1
+            request.num_placeholders += 1
             request.num_unverified += length
             chunks.append(Chunk(request.seq_id, 1, True, length, draft if length else None))
         if has_prompts:
@@ -108,36 +114,41 @@ class Scheduler:
         changes = self.cache.take_updates(), self.cache.take_copies()
         return Plan(released, admitted, *changes, chunks, fitted)
 
-    def commit(self, chunks: Sequence[Chunk], verdicts: Sequence[Verdict]) -> list[Output]:
-        by_seq_id = {verdict.seq_id: verdict for verdict in verdicts}
-        outputs = []
-        for chunk in chunks:
-            request = self.running.get(chunk.seq_id)
-            if request is None:  # it ended while the plan was in flight
-                continue
-            if chunk.samples:
-                outputs.append(self._commit_verdict(request, chunk, by_seq_id[chunk.seq_id]))
-            else:
-                request.num_computed += chunk.num_tokens
-                self.cache.commit(request.blocks, request.token_ids, request.num_computed)
-        return outputs
+    def append(self, verdicts: Sequence[Verdict]) -> list[Appended]:
+        """The urgent part of a commit: a drafter is waiting for these tokens."""
+        appended = []
+        for verdict in verdicts:
+            if request := self.running.get(verdict.seq_id):  # or it ended with the plan in flight
+                appended.append((request, verdict, len(request.token_ids)))
+                request.append(verdict.token_ids)
+                request.num_placeholders -= 1
+        return appended
 
-    def _commit_verdict(self, request: Request, chunk: Chunk, verdict: Verdict) -> Output:
-        token_ids, finish_reason = request.append(verdict.token_ids)
-        finish_reason, request.forced = "error" if verdict.error else finish_reason, verdict.forced
+    def commit(self, chunks: Sequence[Chunk], appended: list[Appended]) -> list[Output]:
+        """The rest: update the counts and the prefix cache, and end the requests that are done."""
+        for chunk in chunks:
+            if request := self.running.get(chunk.seq_id):
+                request.num_unverified -= chunk.max_draft_len
+                request.num_computed += chunk.num_tokens
+                if not chunk.samples:
+                    self.cache.commit(request.blocks, request.token_ids, request.num_computed)
+        return [self._commit_verdict(*each) for each in appended]
+
+    def _commit_verdict(self, request: Request, verdict: Verdict, start: int) -> Output:
+        token_ids, request.forced = request.token_ids[start:], verdict.forced
         num_accepted = min(len(verdict.token_ids) - 1, len(token_ids))
-        request.num_placeholders -= 1
-        request.num_unverified -= chunk.max_draft_len
         request.num_scheduled += num_accepted  # a rollback is only this count not advancing
         request.num_computed = len(request.token_ids) - 1
         self.cache.commit(request.blocks, request.token_ids, request.num_computed)
-        if finish_reason:
+        if verdict.error:
+            request.finish_reason = "error"
+        if request.finish_reason:
             self.remove(request)
         return Output(
             request.job.id,
             token_ids,
             verdict.logprobs[: len(token_ids)],
-            finish_reason,
+            request.finish_reason,
             verdict.num_drafted,
             num_accepted,
             request.num_cached,
@@ -191,19 +202,14 @@ class Scheduler:
         end = min([end, *(point for point in request.blocks.snapshot_points if point > start)])
         num_tokens = self._grow_towards(request, end) - start
         if num_tokens > 0:
-            chunks.append(Chunk(request.seq_id, num_tokens, self._advance(request, num_tokens)))
-            if chunks[-1].samples:
+            self.cache.snapshot(request.blocks, start)
+            samples = num_tokens == request.num_uncomputed
+            request.num_scheduled += num_tokens
+            request.num_placeholders += samples
+            chunks.append(Chunk(request.seq_id, num_tokens, samples))
+            if samples:
                 self.prefills.remove(request)
         return num_tokens
-
-    def _advance(self, request: Request, num_tokens: int) -> bool:
-        """Count a chunk as in flight, and say whether it samples."""
-        if request.blocks.snapshot_points:
-            self.cache.snapshot(request.blocks, request.num_scheduled)
-        samples = num_tokens == request.num_uncomputed
-        request.num_scheduled += num_tokens
-        request.num_placeholders += samples
-        return samples
 
     def _admit(self, prefill: Prefill) -> bool:
         """Whether it is running now."""

@@ -19,11 +19,8 @@ class Load(NamedTuple):
     prompt_context: float = 0  # of the prompt that is furthest along
 
 
-class Proposal(NamedTuple):
-    """How many draft tokens to verify. Without a `draft`, they are those of the head's."""
-
-    max_draft_len: int
-    draft: Draft | None
+# How many draft tokens to verify, and the draft. Without one, they are those of the head's.
+Proposal = tuple[int, Draft | None]
 
 
 class Step(NamedTuple):
@@ -74,7 +71,10 @@ class Speculator(Protocol):
     def can_overlap(self) -> bool:
         """Whether the next plan should be sent before the last one's result is back."""
 
+    def order_from_model(self) -> None:
+        """The verdicts are appended, and the target is idle until a draft model has answered."""
+
     def finish(self, outcome: Outcome, is_target_idle: bool) -> None:
-        """If no later plan is in flight, the target is idle, and every microsecond counts."""
+        """The result is committed. The target is idle unless a later plan is in flight."""
 
     def describe_costs(self) -> dict[str, Any]: ...

@@ -55,9 +55,9 @@ class Draft(NamedTuple):
         A draft that starts before their end assumes the tokens in between. It is dropped if any of
         those is wrong. Under `rejection`, it is exact only for the step that it was sampled for.
         """
-        since = token_ids[self.position :]
-        if not since:
+        if len(token_ids) <= self.position:
             return self
+        since = token_ids[self.position :]
         if self.distributions:
             return None
         if self.parents:

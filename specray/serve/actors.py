@@ -9,7 +9,6 @@ import logging
 import os
 import threading
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -75,14 +74,15 @@ class _Worker:
         num_threads = min(cores, threads.reserved or max(1, cores // threads.num_sharing))
         self._runner = load_runner(self._settings, group, num_threads)
 
-    def _listen(self, execute: Callable[[Any], object], plan_type: type, replies: bool) -> Endpoint:
+    def _listen(self, *serving: Any) -> Endpoint:
+        """Takes the arguments of `Listener.serve`."""
         listener = Listener(self._host)
         gc.freeze()  # or each full collection would walk through torch's objects, and stall a step
 
         def serve() -> None:
             try:
                 self._select_gpu()
-                listener.serve(execute, plan_type, replies)
+                listener.serve(*serving)
             except BaseException:
                 logger.exception("A step failed, so this worker stops.")
             os._exit(1)
@@ -153,7 +153,8 @@ class DraftWorker(_Worker):
         from specray.worker.drafters.draft_model import DraftModel
 
         self._runner.allocate(num_blocks)
-        return self._listen(DraftModel(self._runner).execute, DraftPlan, replies=True)
+        model = DraftModel(self._runner)
+        return self._listen(model.execute, DraftPlan, True, model.settle)
 
 
 @dataclass

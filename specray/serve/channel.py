@@ -44,7 +44,13 @@ class Listener:
         self._socket = socket.create_server((host, 0), family=family)
         self.endpoint = Endpoint(host, self._socket.getsockname()[1], secrets.token_bytes(32))
 
-    def serve(self, execute: Callable[[PlanT], Any], plan_type: type[PlanT], replies: bool) -> None:
+    def serve(
+        self,
+        execute: Callable[[PlanT], Any],
+        plan_type: type[PlanT],
+        replies: bool,
+        after_reply: Callable[[], None] = lambda: None,
+    ) -> None:
         """Returns when the engine has gone."""
         decoder = msgspec.msgpack.Decoder(plan_type)
         with self._accept() as connection, contextlib.suppress(EOFError, ConnectionError):
@@ -52,6 +58,7 @@ class Listener:
                 result = execute(decoder.decode(connection.recv_bytes()))
                 if replies:
                     connection.send_bytes(msgspec.msgpack.encode(result))
+                after_reply()
 
     def _accept(self) -> Connection:
         with self._socket:

@@ -39,6 +39,8 @@ class Planner:
 
         The target is waiting for this, so it avoids NumPy, which is slower at these sizes.
         """
+        if all(fixed):
+            return list(map(len, chances))
         lengths, ranking, gain = [0] * len(chances), [], float(load.num_tokens)
         for owner, (own, is_fixed) in enumerate(zip(chances, fixed, strict=True)):
             if is_fixed:

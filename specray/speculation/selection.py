@@ -65,6 +65,7 @@ class DraftSelector:
         self._history = history
         self._num_proposed = num_proposed
         self._choices: dict[int, _Choice] = {}  # by seq_id
+        self._is_all_fixed = True
         self._lengths: list[int] = []
         self._prices: list[float] = []
 
@@ -77,14 +78,21 @@ class DraftSelector:
                 self._choices[request.seq_id] = choice = _Choice(request, limit, is_fixed)
                 self._ask_host(choice)
         choices = self._choices.values()
-        if not all(choice.is_fixed for choice in choices):
+        self._is_all_fixed = all(choice.is_fixed for choice in choices)
+        if not self._is_all_fixed:
             self._prices = self._planner.price_drafts(load, sum(each.limit for each in choices))
 
-    def offer(self, draft: Draft, is_on_device: bool, is_preferred: bool) -> None:
-        """A drafter's draft. `is_on_device` says that the ranks have it already."""
-        if choice := self._choices.get(draft.seq_id):
-            chances = self._history.chances(choice.request, draft)[: choice.limit]
-            if is_preferred or not choice.chances or _is_better(chances, choice.chances):
+    def offer(self, drafts: Sequence[Draft], rejection: bool, is_on_device: bool = False) -> None:
+        """A drafter's drafts. `is_on_device` says that the ranks have them already."""
+        for draft in drafts:
+            if not (choice := self._choices.get(draft.seq_id)):
+                continue
+            if self._is_all_fixed and not choice.chances:  # only its length matters
+                chances = [1.0] * min(len(draft.token_ids), choice.limit)
+            else:
+                chances = self._history.chances(choice.request, draft)[: choice.limit]
+            # Choosing between drafts by what they hold would bias the `rejection` rule.
+            if rejection or not choice.chances or _is_better(chances, choice.chances):
                 choice.draft, choice.chances = None if is_on_device else draft, chances
                 choice.is_from_host = False
                 choice.is_fixed |= bool(draft.distributions)
@@ -103,9 +111,7 @@ class DraftSelector:
         chances, fixed = [each.chances for each in choices], [each.is_fixed for each in choices]
         self._lengths = self._planner.choose_lengths(chances, fixed, load, self._prices, spent_s)
         return {
-            choice.request: Proposal(
-                max(length, choice.num_on_device), choice.draft if length else None
-            )
+            choice.request: (max(length, choice.num_on_device), choice.draft if length else None)
             for choice, length in zip(choices, self._lengths, strict=True)
             if length or choice.num_on_device
         }

@@ -46,9 +46,7 @@ class HeadSource:
     def offer(self, selector: DraftSelector) -> None:
         for order in self._in_flight:
             selector.offer_in_flight(order.seq_id, order.num_tokens)
-        for draft in self._drafts:
-            # Choosing between drafts by what they hold would bias the `rejection` rule.
-            selector.offer(draft, is_on_device=True, is_preferred=self.orders.traits.rejection)
+        selector.offer(self._drafts, self.orders.traits.rejection, is_on_device=True)
 
 
 class ModelSource:
@@ -106,7 +104,8 @@ class ModelSource:
         """Once for each plan, after its verdicts. A busy drafter has to be waited for first."""
         if not self._sampling or (self.client.is_busy and not may_wait):
             return
-        start, requests = self._clock(), [each for each in self._sampling if each.seq_id >= 0]
+        start = self._clock()
+        requests = [each for each in self._sampling if each.seq_id >= 0 and not each.finish_reason]
         self._sampling = []
         self._ready = self.client.collect_earlier(requests, self._grace_s)
         self._sent = orders = self._still_needed(len(requests))
@@ -135,11 +134,13 @@ class ModelSource:
         served, orders = {draft.seq_id for draft in self._ready}, {}
         from_host = with_orders = 0.0  # expected tokens
         for request, (order, length, _, num_expected) in self.planned.items():
-            room, host = request.max_draft_len, self._host_drafts.get(request)
+            room = 0 if request.finish_reason else request.max_draft_len
             if request.seq_id != order.seq_id or order.seq_id in served or room <= 0:
                 continue
+            host = self._host_drafts.get(request)
             own = expected_accepted(host.chances_after(request)[:length]) if host else 0.0
-            from_host, with_orders = from_host + own, with_orders + max(own, num_expected)
+            from_host += own
+            with_orders += own if own > num_expected else num_expected
             if own < num_expected:
                 is_whole = order.num_tokens <= room
                 orders[request] = order if is_whole else order._replace(num_tokens=room)

@@ -54,9 +54,7 @@ class AdaptiveSpeculator(Speculator):
         self.selector.begin(decoding, load)
         if self.model:
             drafts, self._drafting_s = self.model.wait(since)
-            for draft in drafts:
-                # Choosing between drafts by what they hold would bias the `rejection` rule.
-                self.selector.offer(draft, False, is_preferred=self.model.orders.traits.rejection)
+            self.selector.offer(drafts, self.model.orders.traits.rejection)
             self._new_drafts += drafts
             self._timer.note_wait(self._drafting_s)
         elif self.head:
@@ -89,10 +87,12 @@ class AdaptiveSpeculator(Speculator):
     def can_overlap(self) -> bool:
         return self._should_overlap
 
-    def finish(self, outcome: Outcome, is_target_idle: bool) -> None:
-        if self.model and is_target_idle:
+    def order_from_model(self) -> None:
+        if self.model:
             self.model.send_orders(may_wait=False)
-        elif self.head:
+
+    def finish(self, outcome: Outcome, is_target_idle: bool) -> None:
+        if self.head:
             self.head.note_result(outcome, is_target_idle)
             self._new_drafts += outcome.result.drafts
         if source := self.model or self.head:

@@ -15,7 +15,7 @@ from specray.models.checkpoint import Checkpoint
 from specray.prompts import Sample
 from specray.protocol.jobs import Sampling
 from specray.protocol.plans import Admission
-from specray.worker.batch import Segment
+from specray.worker.batch import Segments
 from specray_kernels.quantized import widen
 
 _ROUND_LEN = 4  # batches; the last answers of a round run in a batch that is nearly empty
@@ -71,8 +71,8 @@ class Teacher(LLM):
             runner.staging.reset()
             cache.grow(blocks, sequence.num_computed + count)
             runner.apply_blocks(cache.take_updates(), cache.take_copies())
-            table.write_lengths(sequence)
-            inputs, states = runner.hidden_states([Segment(sequence.row, 0, count, 0)])
+            table.write_lengths([sequence])
+            inputs, states = runner.hidden_states(Segments.of((sequence.row, 0, count, 0)))
             if runner.is_recurrent:
                 runner.commit_states(inputs, inputs.batch.query_starts[1:])
             parts.append(states.to("cpu", torch.bfloat16))

@@ -1,5 +1,6 @@
 """A pass's inputs. The host says which entries of which rows; a kernel gathers the rest."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,24 +12,30 @@ from specray.worker.staging import Staging
 from specray_kernels import Batch, Ragged, Table
 
 
-class Segment(NamedTuple):
-    """One request's share of a pass: consecutive entries of its row of the request table."""
+class Segments(NamedTuple):
+    """For each request of a pass: which consecutive entries of its row of the request table.
 
-    row: int
-    offset: int  # of the first, from the row's `num_computed`
-    num_tokens: int
-    num_logits: int  # how many of its last tokens need logits
+    It is kept by column, since a pass that follows another can then reuse most of it.
+    """
+
+    rows: Sequence[int]
+    offsets: Sequence[int]  # of the first entry, from the row's `num_computed`
+    num_tokens: Sequence[int]
+    num_logits: Sequence[int]  # how many of its last tokens need logits
+
+    @classmethod
+    def of(cls, *requests: tuple[int, int, int, int]) -> "Segments":
+        return cls(*zip(*requests, strict=True))
+
+    @property
+    def shape(self) -> "Shape":
+        return Shape(sum(self.num_tokens), len(self.rows), sum(self.num_logits))
 
 
 class Shape(NamedTuple):
     num_tokens: int
     num_requests: int
     num_logits: int
-
-    @classmethod
-    def of(cls, segments: Sequence[Segment]) -> "Shape":
-        _, _, num_tokens, num_logits = zip(*segments, strict=True)
-        return cls(sum(num_tokens), len(segments), sum(num_logits))
 
 
 class Inputs:
@@ -74,14 +81,15 @@ class Inputs:
             )
             for index, group in enumerate(groups)
         }
-        self._segments: Sequence[Segment] = ()
+        self._segments: Segments | None = None
 
-    def load(self, segments: Sequence[Segment]) -> None:
+    def load(self, segments: Segments) -> None:
         """Requests that the shape has room for beyond these are padding."""
         if segments == self._segments:  # as in most decoding steps
             return
-        self._segments = segments
-        padding = [Segment(0, 0, 0, 0)] * (self._num_requests - len(segments))
-        rows, offsets, num_tokens, num_logits = zip(*segments, *padding, strict=True)
-        values = [*rows, *offsets, 0, *accumulate(num_tokens), 0, *accumulate(num_logits)]
-        self._staging.upload(np.array(values, np.int32), out=self._from_host)
+        self._segments, padding = segments, [0] * (self._num_requests - len(segments.rows))
+        rows, offsets, num_tokens, num_logits = ([*column, *padding] for column in segments)
+        values = array(
+            "i", [*rows, *offsets, 0, *accumulate(num_tokens), 0, *accumulate(num_logits)]
+        )
+        self._staging.upload(np.frombuffer(values, np.int32), out=self._from_host)

@@ -5,13 +5,13 @@ it gathers from the request table, so it serves any mix of decoding, drafts and 
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from specray.worker.batch import Inputs, Segment, Shape
+from specray.worker.batch import Inputs, Segments, Shape
 from specray.worker.settings import GRAPH_BUCKETS
 
 Forward = Callable[[Inputs], Tensor]  # gathers the batch, and returns its logits
@@ -38,7 +38,7 @@ class Graphs:
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._replays = [self._capture(inputs, pool) for inputs in reversed(self._inputs)][::-1]
 
-    def forward(self, segments: Sequence[Segment], needed: Shape) -> tuple[Inputs, Tensor]:
+    def forward(self, segments: Segments, needed: Shape) -> tuple[Inputs, Tensor]:
         """The logits are overwritten by the next call."""
         index = bisect.bisect_left(self._sizes, needed.num_tokens)
         self._inputs[index].load(segments)

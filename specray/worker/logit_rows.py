@@ -8,7 +8,6 @@ from itertools import accumulate
 from torch import Tensor
 
 from specray.protocol.jobs import Sampling
-from specray.worker.batch import Segment
 from specray.worker.sequence import Sequence
 from specray_kernels import Batch
 
@@ -17,15 +16,15 @@ class LogitRows:
     """Each sequence has consecutive rows. Tensors are [R], without the batch's padding."""
 
     def __init__(
-        self, sequences: abc.Sequence[Sequence], segments: abc.Sequence[Segment], batch: Batch
+        self, sequences: abc.Sequence[Sequence], num_logits: abc.Sequence[int], batch: Batch
     ) -> None:
         self.sequences = sequences
         self.batch = batch
-        self.starts = [0, *accumulate([segment.num_logits for segment in segments])]
+        self.starts = [0, *accumulate(num_logits)]
         self.processed = [
             index
             for index, sequence in enumerate(sequences)
-            if sequence.needs_processing and segments[index].num_logits
+            if sequence.needs_processing and num_logits[index]
         ]
         self.temperature, self.keys, self.owners = batch.temperature, batch.keys, batch.logit_owners
         if self.keys.shape[0] > (size := self.starts[-1]):

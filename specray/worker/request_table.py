@@ -17,7 +17,7 @@ from torch import Tensor
 from specray.protocol.caches import Limits
 from specray.protocol.drafts import MAX_NODES, Draft
 from specray.protocol.plans import Admission, BlockUpdate
-from specray.worker.sequence import Sequence, has_penalties
+from specray.worker.sequence import Sequence
 from specray.worker.staging import Staging
 from specray_kernels import Table
 from specray_kernels.noise import derive_keys
@@ -95,7 +95,7 @@ class RequestTable:
         self.sequences[admission.seq_id] = sequence = Sequence(admission, row)
         token_ids = self.tensors.token_ids[row, : len(admission.token_ids)]
         self.staging.upload(np.array(admission.token_ids, np.int32), out=token_ids)
-        self.write_lengths(sequence)
+        self.write_lengths([sequence])
         penalties = (
             sampling.presence_penalty,
             sampling.frequency_penalty,
@@ -108,7 +108,7 @@ class RequestTable:
         lanes = sampling.choice * len(NoiseStream) + np.arange(len(NoiseStream))
         for stream, seed in enumerate(derive_keys(np.array([sampling.seed]), lanes).tolist()):
             self._write("seeds", stream * self._num_rows + row, _bits("q", seed))
-        if has_penalties(sampling):
+        if sequence.has_penalties:
             prompt, output = token_ids.tensor_split([admission.num_prompt_tokens])
             self.tensors.counts[row].zero_().index_fill_(0, self._in_vocabulary(prompt), 1)
             self._count_output(row, output)
@@ -120,29 +120,36 @@ class RequestTable:
 
     def append(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Commit tokens that were sampled elsewhere. `write_lengths` must follow."""
-        self._write("token_ids", sequence.row, token_ids, len(sequence.token_ids))
+        start = self._starts["token_ids"] + sequence.row * self._widths["token_ids"]
+        self._pending.update(enumerate(token_ids, start + len(sequence.token_ids)))
         sequence.token_ids += token_ids
-        if token_ids and has_penalties(sequence.sampling):
+        if token_ids and sequence.has_penalties:
             self._count_output(sequence.row, self.staging.upload(np.array(token_ids)))
 
-    def write_lengths(self, sequence: Sequence) -> None:
-        self._pending[self._starts["num_tokens"] + sequence.row] = len(sequence.token_ids)
-        self._pending[self._starts["num_computed"] + sequence.row] = sequence.num_computed
+    def write_lengths(self, sequences: abc.Iterable[Sequence]) -> None:
+        pending, starts = self._pending, self._starts
+        tokens, computed = starts["num_tokens"], starts["num_computed"]
+        for sequence in sequences:
+            pending[tokens + sequence.row] = len(sequence.token_ids)
+            pending[computed + sequence.row] = sequence.num_computed
 
     def write_blocks(self, update: BlockUpdate) -> None:
         row = self._groups.index(update.group) * self._num_rows + self.sequences[update.seq_id].row
         self._write("block_ids", row, update.block_ids, update.first)
 
     def write_draft(self, row: int, draft: Draft) -> None:
-        self._write("draft_ids", row, draft.token_ids)
-        self.write_parents(row, draft.parents)
-
-    def write_parents(self, row: int, parents: abc.Sequence[int] = ()) -> None:
-        """Without any, those of a chain."""
-        if parents:
-            self._write("parents", row, parents)
+        self._pending.update(
+            enumerate(draft.token_ids, self._starts["draft_ids"] + row * MAX_NODES)
+        )
+        if draft.parents:
+            self._write("parents", row, draft.parents)
             self._rows_with_trees.add(row)
-        elif row in self._rows_with_trees:
+        elif self._rows_with_trees:
+            self.write_chains([row])
+
+    def write_chains(self, rows: abc.Iterable[int]) -> None:
+        """The next drafts in these rows are chains."""
+        for row in self._rows_with_trees.intersection(rows):
             self._write("parents", row, _CHAIN)
             self._rows_with_trees.remove(row)
 

@@ -13,7 +13,7 @@ from specray.models.base import Model
 from specray.protocol.caches import RECURRENT, MemoryReport
 from specray.protocol.plans import BlockCopy, BlockUpdate
 from specray.worker import resources
-from specray.worker.batch import Inputs, Segment, Shape
+from specray.worker.batch import Inputs, Segments
 from specray.worker.caches import Caches
 from specray.worker.drafters.head import Head
 from specray.worker.graphs import Forward, Graphs
@@ -78,11 +78,11 @@ class Runner:
         if copies:
             self.caches.copy_blocks(copies)
 
-    def forward(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+    def forward(self, segments: Segments) -> tuple[Inputs, Tensor]:
         """The batch, and this rank's columns of its logits. Both last until the next pass."""
         return self._run(self._target_pass, segments)
 
-    def draft(self, depth: int, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+    def draft(self, depth: int, segments: Segments) -> tuple[Inputs, Tensor]:
         """All logits for that depth of a draft: from the head, or else from a model on one rank."""
         return self._run(self._draft_passes[min(depth, len(self._draft_passes) - 1)], segments)
 
@@ -90,7 +90,7 @@ class Runner:
         """After a pass: advance the recurrent states by each request's first `num_kept` tokens."""
         self.model.commit(self.caches.buffers[: self._num_own_caches], inputs.raggeds, num_kept)
 
-    def hidden_states(self, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+    def hidden_states(self, segments: Segments) -> tuple[Inputs, Tensor]:
         """What the LM head would be given, for each token."""
 
         def run(inputs: Inputs) -> Tensor:
@@ -104,9 +104,9 @@ class Runner:
         if self.model.ops.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _run(self, forward: Forward, segments: Sequence[Segment]) -> tuple[Inputs, Tensor]:
+    def _run(self, forward: Forward, segments: Segments) -> tuple[Inputs, Tensor]:
         self.table.flush()
-        shape, graphs = Shape.of(segments), self._graphs.get(forward)
+        shape, graphs = segments.shape, self._graphs.get(forward)
         if graphs and shape.num_tokens <= graphs.max_tokens:
             return graphs.forward(segments, shape)
         inputs = self._inputs_for(shape)
@@ -137,7 +137,7 @@ class Runner:
         before = torch.cuda.memory_allocated()
         self.caches.allocate(dict.fromkeys(self.caches.groups, 1))
         self.table.tensors.num_tokens[0] = 1
-        self.forward([Segment(0, 0, 1, 1)] * num_tokens)
+        self.forward(Segments.of(*[(0, 0, 1, 1)] * num_tokens))
         self.synchronize()
         self.caches.buffers = []
         forward = torch.cuda.max_memory_allocated() - before

@@ -17,9 +17,10 @@ class Sequence:
         self.has_ended = False  # the engine may not know yet, and still name it in a plan
         self._stop_token_ids = frozenset(sampling.stop_token_ids)
         self.held_draft: Draft | None = None  # a head's, whose nodes are in the table
+        self.has_penalties = has_penalties(sampling)
         # Whether its logits need more than a temperature. Most requests' do not.
         self.needs_processing = bool(
-            has_penalties(sampling)
+            self.has_penalties
             or truncates(sampling)
             or sampling.logit_bias
             or sampling.min_tokens

@@ -6,7 +6,6 @@ That advances the request table, so a head can draft on before the host has read
 
 from collections import abc
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 from specray.protocol.drafts import Distribution, Draft
 from specray.protocol.jobs import Logprob
 from specray.protocol.plans import Admission, Chunk, Verdict
-from specray.worker.batch import Inputs, Segment
+from specray.worker.batch import Inputs, Segments
 from specray.worker.grammar import Constraint, Grammars
 from specray.worker.logit_rows import LogitRows
 from specray.worker.logprobs import report_logprobs
@@ -24,14 +23,9 @@ from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler
 from specray.worker.sequence import Sequence
 
-
-class _Entry(NamedTuple):
-    """A chunk as it is run. Its logit rows are the scored ones, then one more for each node."""
-
-    chunk: Chunk
-    sequence: Sequence
-    draft: Draft | None
-    num_scored: int  # rows that only give the log-probability of the prompt's next token
+# A chunk as it is run: with its sequence, the draft that is verified, and the number of *scored*
+# logit rows, which come first and only give the log-probability of the prompt's next token.
+_Entry = tuple[Chunk, Sequence, Draft | None, int]
 
 
 class Verifier:
@@ -60,24 +54,29 @@ class Verifier:
 
     def verify(self, chunks: abc.Sequence[Chunk]) -> Callable[[], list[Verdict]]:
         """Launches the work. The function that it returns waits for the device, and reads."""
-        runner, entries, segments = self._runner, [], []
+        runner, sequences, entries, requests = self._runner, self._runner.table.sequences, [], []
+        has_trees = False
         for chunk in chunks:
-            sequence = runner.table.sequences[chunk.seq_id]
-            if not sequence.has_ended:
-                draft = self._load_draft(sequence, chunk) if chunk.max_draft_len else None
-                num_nodes, num_scored = len(draft.token_ids) if draft else 0, 0
-                if chunk.seq_id in self._prompt_logprobs:
-                    num_scored = chunk.num_tokens - chunk.samples
-                entries.append(_Entry(chunk, sequence, draft, num_scored))
-                num_logits = num_scored + chunk.samples + num_nodes
-                segments.append(Segment(sequence.row, 0, chunk.num_tokens + num_nodes, num_logits))
+            seq_id, num_tokens, samples, max_draft_len, _ = chunk
+            sequence = sequences[seq_id]
+            if sequence.has_ended:
+                continue
+            draft, num_nodes = self._load_draft(sequence, chunk) if max_draft_len else None, 0
+            if draft:
+                num_nodes, has_trees = len(draft.token_ids), has_trees or bool(draft.parents)
+            num_scored = num_tokens - samples if seq_id in self._prompt_logprobs else 0
+            entries.append((chunk, sequence, draft, num_scored))
+            requests.append(
+                (sequence.row, 0, num_tokens + num_nodes, num_scored + samples + num_nodes)
+            )
         if not entries:
             return lambda: []
+        segments = Segments.of(*requests)
         inputs, logits = runner.forward(segments)
-        rows = LogitRows([entry.sequence for entry in entries], segments, inputs.batch)
+        rows = LogitRows([entry[1] for entry in entries], segments.num_logits, inputs.batch)
         sampled, read_logprobs = self._sample(logits, rows, entries)
         acceptance = runner.model.ops.accept(runner.table.tensors, inputs.batch, sampled)
-        if any(entry.draft and entry.draft.parents for entry in entries):
+        if has_trees:
             self._move_paths(inputs, acceptance.sources, entries)
         if runner.is_recurrent:
             runner.commit_states(inputs, acceptance.num_kept)
@@ -157,8 +156,10 @@ class Verifier:
                 continue
             token_ids = [token_id for token_id in by_row[start:end] if token_id >= 0]
             sequence.commit(token_ids)
-            drafted = (len(draft.token_ids), draft.proposer) if draft else (0, "")
-            verdict = Verdict(chunk.seq_id, token_ids, *drafted)
+            if draft:
+                verdict = Verdict(chunk.seq_id, token_ids, len(draft.token_ids), draft.proposer)
+            else:
+                verdict = Verdict(chunk.seq_id, token_ids)
             if start in logprobs:
                 own = [logprobs[row] for row in range(start, end) if by_row[row] >= 0]
                 of_prompt = self._prompt_logprobs.pop(chunk.seq_id, ())

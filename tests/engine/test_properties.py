@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 
 import pytest
+import torch
 
 from specray import assembly
 from specray.config import EngineConfig
@@ -161,7 +162,7 @@ class Run:
             assert all_free(cache)
             for pool, buffer in zip(cache.pools.values(), runner.caches.buffers, strict=True):
                 for block in pool._digest_by_block:
-                    assert tuple(buffer[0, block].flatten().tolist()) in real
+                    assert tuple(buffer[0, block].view(torch.int32).flatten().tolist()) in real
         if engine.speculator.overlaps:
             self.seen["preemptions"] += engine.scheduler.num_preemptions
 

@@ -21,7 +21,7 @@ from specray.protocol.jobs import Job, Sampling, Speculation
 from specray.protocol.plans import Admission, BlockUpdate, Chunk, Plan
 from specray.resolved import ResolvedConfig
 from specray.speculation.proposers.draft_model import DraftModelClient
-from specray.worker.batch import Segment
+from specray.worker.batch import Segments
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.target import Target
 from specray_kernels.reference import ReferenceOps
@@ -86,8 +86,10 @@ def test_a_head_on_a_quantized_target_with_experts_drafts_as_the_references_does
         runner = make_runner(spec, ops, **settings)
         runner.allocate({0: 3}, use_graphs)
         sequence = add_request(runner, 0, [5, 6, 7, 8, 9, 3, 3], [2, 0, 1])
-        runner.forward([Segment(sequence.row, 0, 5, 1)])
-        passes = [runner.draft(i, [Segment(sequence.row, 5 + i, 1, 1)])[1].clone() for i in (0, 1)]
+        runner.forward(Segments.of((sequence.row, 0, 5, 1)))
+        passes = [
+            runner.draft(i, Segments.of((sequence.row, 5 + i, 1, 1)))[1].clone() for i in (0, 1)
+        ]
         logits.append(passes)
     assert_close(*logits, atol=1e-4, rtol=0)
 
@@ -125,7 +127,7 @@ def test_one_padded_graph_serves_any_mix_of_lengths(device):
             add_request(runner, i, list(range(i, 200, 13)), list(range(i, 16, 3)))
     lengths = [0, 0, 0]
     for counts in [(2, 2, 3), (5, 0, 0), (1, 4, 1), (1, 1, 1), (0, 1, 7)]:
-        segments = [Segment(i, lengths[i], n, min(n, 3)) for i, n in enumerate(counts) if n]
+        segments = Segments.of(*[(i, lengths[i], n, min(n, 3)) for i, n in enumerate(counts) if n])
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
         assert_close(replayed.forward(segments)[1], eager.forward(segments)[1], atol=1e-4, rtol=0)
     assert_close(replayed.caches.buffers, eager.caches.buffers, atol=1e-4, rtol=0, equal_nan=True)

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import torch
 
 from specray import LLM
@@ -35,7 +36,7 @@ class ScriptedModel:
         views = []
         for spec, cache in zip(self.cache_specs, caches, strict=True):
             views.append(CachedTokens(cache, raggeds[spec.group], spec.window))
-            cache.numpy().reshape(-1)[raggeds[spec.group].slots.numpy()] = token_ids.numpy()
+            cache.numpy().view(np.int32).reshape(-1)[raggeds[spec.group].slots.numpy()] = token_ids.numpy()
         logits = torch.full((len(rows), VOCAB_SIZE), -math.inf)
         for row, token in zip(logits.numpy(), rows.tolist(), strict=True):
             context, *windows = (view.seen_by(token) for view in views)
@@ -61,7 +62,7 @@ class CachedTokens:
         start = self.block_starts[bisect.bisect_right(self.starts, token) - 1]
         num_blocks = math.ceil((first_node + bits.bit_length()) / self.blocks.shape[1])
         entries = self.blocks[self.block_ids[start : start + num_blocks]].ravel()
-        entries = entries[: first_node + bits.bit_length()].astype(int).tolist()
+        entries = entries[: first_node + bits.bit_length()].view(np.int32).tolist()
         if bits & (bits + 1):
             entries[first_node:] = [x for i, x in enumerate(entries[first_node:]) if bits >> i & 1]
         return entries[-self.window :]

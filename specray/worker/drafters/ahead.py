@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from specray.protocol.drafts import Draft, DraftOrder, confidence_bin
-from specray.worker.batch import Segment
+from specray.worker.batch import Segments
 from specray.worker.drafters.chain import confidence
 from specray.worker.logit_rows import LogitRows
 from specray.worker.runner import Runner
@@ -45,21 +45,20 @@ def draft_ahead(
         branches.append((sequence, len(trunk), length, drafts))
 
     for depth in range(max(order.num_tokens for order, _ in orders)):
-        sequences, segments, cells, growing = [], [], [], []
+        sequences, requests, cells, growing = [], [], [], []
         for sequence, trunk_len, length, drafts in branches:
             if depth < length:
                 first, count = trunk_len + depth * len(drafts), len(drafts)
                 sequences.append(sequence)
-                segments.append(
-                    Segment(sequence.row, sequence.num_uncomputed + first, count, count)
-                )
+                requests.append((sequence.row, sequence.num_uncomputed + first, count, count))
                 # The last level is never computed, so its tokens overwrite the level before.
                 first += count * (depth + 1 < length)
                 cells += [(sequence.row, node) for node in range(first, first + count)]
                 growing += drafts
+        segments = Segments.of(*requests)
         inputs, logits = runner.draft(0, segments)
         scores, ids = sampler.top_candidates(
-            logits, LogitRows(sequences, segments, inputs.batch), 2
+            logits, LogitRows(sequences, segments.num_logits, inputs.batch), 2
         )
         rows, columns = runner.staging.upload(np.array(cells).T.copy())
         table.tensors.draft_ids[rows, columns] = ids[:, 0]
@@ -76,15 +75,14 @@ def _choose_outcomes(
     runner: Runner, sampler: Sampler, orders: list[tuple[DraftOrder, int]]
 ) -> Iterator[list[list[int]]]:
     """Compute the trunks, and yield each order's likeliest outcomes."""
-    sequences, segments = [runner.table.sequences[order.seq_id] for order, _ in orders], []
+    sequences, requests = [runner.table.sequences[order.seq_id] for order, _ in orders], []
     for sequence, (order, _) in zip(sequences, orders, strict=True):
         runner.table.write_draft(sequence.row, Draft(order.seq_id, 0, list(order.assumed)))
         num_nodes = len(order.assumed)
-        segments.append(
-            Segment(sequence.row, 0, sequence.num_uncomputed + num_nodes, num_nodes + 1)
-        )
+        requests.append((sequence.row, 0, sequence.num_uncomputed + num_nodes, num_nodes + 1))
+    segments = Segments.of(*requests)
     inputs, logits = runner.draft(0, segments)
-    rows = LogitRows(sequences, segments, inputs.batch)
+    rows = LogitRows(sequences, segments.num_logits, inputs.batch)
     scores, ids = (each.tolist() for each in sampler.top_candidates(logits, rows, _NUM_RANKED))
     for index, (order, count) in enumerate(orders):
         own = slice(rows.starts[index], rows.starts[index + 1])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specray.models.parallel import Group
 from specray.protocol.drafts import Distribution, Draft, DraftOrder, confidence_bin
-from specray.worker.batch import Inputs, Segment
+from specray.worker.batch import Inputs, Segments
 from specray.worker.drafters.base import Drafter
 from specray.worker.logit_rows import LogitRows
 from specray.worker.runner import Runner
@@ -45,33 +45,40 @@ class ChainDrafter(Drafter):
         """The first pass computes `num_read` committed tokens for each order."""
         table = self.runner.table
         sequences = [table.sequences[order.seq_id] for order in orders]
-        segments = []
-        for sequence, order, count in zip(sequences, orders, num_read, strict=True):
-            table.write_parents(sequence.row)
-            segments.append(Segment(sequence.row, 0, count, min(order.num_tokens, 1)))
+        rows = [sequence.row for sequence in sequences]
+        table.write_chains(rows)
+        wanted = [int(order.num_tokens > 0) for order in orders]
+        segments = Segments(rows, [0] * len(rows), num_read, wanted)
         inputs, logits = self.runner.draft(0, segments)
-        self._after_reading(inputs, segments)
-        rows = LogitRows(sequences, segments, inputs.batch)
-        active = [index for index, order in enumerate(orders) if order.num_tokens]
+        self._after_reading(inputs, sequences, num_read)
+        logit_rows = LogitRows(sequences, wanted, inputs.batch)
+        active = [index for index, is_wanted in enumerate(wanted) if is_wanted]
         passes: list[_Pass] = []
-        survivals = [1.0] * len(orders)
+        lengths = [order.num_tokens for order in orders]
+        survivals = {index: 1.0 for index in active if orders[index].min_survivals}
         while active:
-            passes.append(self._sample(logits, rows, active))
+            passes.append(self._sample(logits, logit_rows, active))
             depth = len(passes)
-            table.tensors.draft_ids[rows.owners, depth - 1] = passes[-1].ids[:, 0]
-            active = _still_drafting(passes[-1], depth, orders, survivals)
-            if active:
-                segments = [self._segment(sequences[i].row, num_read[i], depth) for i in active]
+            table.tensors.draft_ids[logit_rows.owners, depth - 1] = passes[-1].ids[:, 0]
+            if survivals:
+                _stop_unsure(passes[-1], depth, orders, survivals, lengths)
+            if active := [index for index in active if lengths[index] > depth]:
+                own_rows, own_read = [rows[i] for i in active], [num_read[i] for i in active]
+                segments = self._segments(own_rows, own_read, depth)
                 inputs, logits = self.runner.draft(depth, segments)
-                rows = LogitRows([sequences[i] for i in active], segments, inputs.batch)
+                own = [sequences[index] for index in active]
+                logit_rows = LogitRows(own, segments.num_logits, inputs.batch)
         return partial(self._read, sequences, passes)
 
-    def _after_reading(self, inputs: Inputs, segments: list[Segment]) -> None:
+    def _after_reading(
+        self, inputs: Inputs, sequences: list[Sequence], num_read: list[int]
+    ) -> None:
         """The first pass has been launched."""
 
-    def _segment(self, row: int, num_read: int, depth: int) -> Segment:
+    def _segments(self, rows: list[int], num_read: list[int], depth: int) -> Segments:
         """For the pass that follows `depth` nodes."""
-        return Segment(row, num_read + depth - 1, 1, 1)
+        ones = [1] * len(rows)
+        return Segments(rows, [count + depth - 1 for count in num_read], ones, ones)
 
     def _sample(self, logits: Tensor, rows: LogitRows, owners: list[int]) -> _Pass:
         if self.runner.settings.rejection:
@@ -105,21 +112,20 @@ class ChainDrafter(Drafter):
         ]
 
 
-def _still_drafting(
-    last: _Pass, depth: int, orders: abc.Sequence[DraftOrder], survivals: list[float]
-) -> list[int]:
-    """The orders that want more than `depth` tokens. It updates `survivals`."""
-    active, scores = [], None
-    for row, index in enumerate(last.owners):
-        _, num_tokens, min_survivals, chances, _ = orders[index]
-        if num_tokens > depth and min_survivals:
-            scores = scores or last.scores.tolist()
-            survivals[index] *= chances[confidence_bin(confidence(scores[row][0] - scores[row][1]))]
-        if num_tokens > depth and (
-            not min_survivals or survivals[index] >= min_survivals[depth - 1]
-        ):
-            active.append(index)
-    return active
+def _stop_unsure(
+    last: _Pass,
+    depth: int,
+    orders: abc.Sequence[DraftOrder],
+    survivals: dict[int, float],  # of the orders that may stop early
+    lengths: list[int],
+) -> None:
+    """Update `survivals` by the last pass, and end at `depth` the drafts that are too unlikely."""
+    for index, (best, second) in zip(last.owners, last.scores.tolist(), strict=True):
+        if lengths[index] > depth and index in survivals:
+            _, _, min_survivals, chances, _ = orders[index]
+            survivals[index] *= chances[confidence_bin(confidence(best - second))]
+            if survivals[index] < min_survivals[depth - 1]:
+                lengths[index] = depth
 
 
 def confidence(margin: float) -> float:

@@ -5,6 +5,7 @@ Unlike a rank, it manages its own blocks, with the engine's cache manager.
 
 from collections import abc
 from collections.abc import Callable
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -13,12 +14,14 @@ from specray.engine.block_table import RequestBlocks
 from specray.engine.cache_manager import CacheManager
 from specray.protocol.drafts import MAX_NODES, Draft, DraftOrder
 from specray.protocol.plans import DraftPlan, Result
-from specray.worker.batch import Inputs, Segment
+from specray.worker.batch import Inputs, Segments
 from specray.worker.drafters.ahead import draft_ahead
 from specray.worker.drafters.chain import ChainDrafter
 from specray.worker.runner import Runner
 from specray.worker.sequence import Sequence
 from specray.worker.warm_up import drafter_warm_up
+
+_Resident = tuple[int, DraftOrder, Sequence, RequestBlocks]  # the first is its tokens to read
 
 
 class DraftModel(ChainDrafter):
@@ -28,12 +31,15 @@ class DraftModel(ChainDrafter):
         self.blocks: dict[int, RequestBlocks] = {}  # by seq_id; without blocks if preempted
         self._sequences = runner.table.sequences
         self._guesses: dict[int, abc.Sequence[int]] = {}  # nodes whose KV follows the tokens'
+        self._unsettled: list[tuple[Sequence, int]] = []  # with the tokens that the last plan read
+        self._drafts: list[Draft] = []  # of the last plan, until it is settled
         for plan in drafter_warm_up(runner):
             self.execute(plan)
 
     @torch.inference_mode()
     def execute(self, plan: DraftPlan) -> Result:
         table = self.runner.table
+        self.settle()
         table.staging.reset()
         for seq_id in plan.released:
             self._preempt(seq_id)
@@ -46,40 +52,44 @@ class DraftModel(ChainDrafter):
             self._commit(self._sequences[seq_id], token_ids)
         if plan.num_branches:
             return Result((), self._draft_ahead(plan.orders, plan.num_branches))
-        return Result((), self.draft(plan.orders)())
+        self._drafts = self.draft(plan.orders)()
+        return Result((), self._drafts)
 
     def draft(self, orders: abc.Sequence[DraftOrder]) -> Callable[[], list[Draft]]:
         """A request that the step's budget leaves behind gets no draft yet."""
         budget, fitted, num_read = self.runner.settings.max_num_batched_tokens, [], []
         # Later passes of a recurrent model hold the whole draft, and must fit the budget too.
         longest = budget // len(orders) if self.runner.is_recurrent and orders else MAX_NODES
-        for sequence, order in self._resident(orders):
-            blocks, count = self.blocks[order.seq_id], min(sequence.num_uncomputed, budget)
-            length = min(order.num_tokens, longest) if count == sequence.num_uncomputed else 0
-            end = sequence.num_computed + count
+        for num_uncomputed, order, sequence, blocks in self._resident(orders):
+            count, length = num_uncomputed, min(order.num_tokens, longest)
+            if count > budget:
+                count, length = budget, 0
             # The last draft token needs no slot: nothing is computed from it.
-            if end + length - 1 > blocks.num_slots:
-                length = min(length, self.cache.capacity(blocks) - end + 1)
-                self.cache.grow(blocks, end + length - 1)
+            end = sequence.num_computed + count - 1
+            if not self.cache.grow(blocks, end + length):
+                length = self.cache.capacity(blocks) - end
+                self.cache.grow(blocks, end + length)
             if count:
-                fitted.append(
-                    order if length == order.num_tokens else order._replace(num_tokens=length)
-                )
+                is_whole = length == order.num_tokens
+                fitted.append(order if is_whole else order._replace(num_tokens=length))
                 num_read.append(count)
+                self._unsettled.append((sequence, count))
                 budget -= count
         self.runner.apply_blocks(self.cache.take_updates(), self.cache.take_copies())
-        if not fitted:
-            return lambda: []
-        read = self._launch(fitted, num_read)
+        return self._launch(fitted, num_read) if fitted else lambda: []
 
-        def finish() -> list[Draft]:
-            drafts = read()
-            for order, count in zip(fitted, num_read, strict=True):
-                self._advance(self._sequences[order.seq_id], count)
-            self._guesses.update((draft.seq_id, draft.token_ids[:-1]) for draft in drafts)
-            return drafts
-
-        return finish
+    def settle(self) -> None:
+        """The last plan's bookkeeping. Its drafts need not wait for it, but the next plan must."""
+        for sequence, num_read in self._unsettled:
+            sequence.num_computed += num_read
+            self.cache.commit(
+                self.blocks[sequence.seq_id], sequence.token_ids, sequence.num_computed
+            )
+            if self.runner.is_recurrent:  # its state stays before the last token
+                sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
+        if not self.runner.is_recurrent:
+            self._guesses.update((draft.seq_id, draft.token_ids[:-1]) for draft in self._drafts)
+        self._unsettled, self._drafts = [], []
 
     def _draft_ahead(self, orders: abc.Sequence[DraftOrder], num_branches: int) -> list[Draft]:
         """The branches are a tree, which a recurrent model cannot compute."""
@@ -87,62 +97,56 @@ class DraftModel(ChainDrafter):
             return []
         budget = most = self.runner.settings.max_num_batched_tokens
         fitted = []
-        for sequence, order in self._resident(orders):
-            blocks, end = self.blocks[order.seq_id], len(sequence.token_ids) + len(order.assumed)
+        for num_uncomputed, order, sequence, blocks in self._resident(orders):
+            end = len(sequence.token_ids) + len(order.assumed)
             room = min(MAX_NODES - len(order.assumed), self.cache.capacity(blocks) - end)
             count = min(num_branches, most // len(orders), room // order.num_tokens)
             if count > 0 and end - sequence.num_computed <= budget:
                 self.cache.grow(blocks, end + count * order.num_tokens)
                 fitted.append((order, count))
                 budget -= end - sequence.num_computed
+                self._unsettled.append((sequence, num_uncomputed))
+                self._guesses[order.seq_id] = order.assumed
         self.runner.apply_blocks(self.cache.take_updates(), self.cache.take_copies())
-        drafts = draft_ahead(self.runner, self._sampler, fitted) if fitted else []
-        for order, _ in fitted:
-            sequence = self._sequences[order.seq_id]
-            self._advance(sequence, sequence.num_uncomputed)
-            self._guesses[order.seq_id] = order.assumed
-        return drafts
+        return draft_ahead(self.runner, self._sampler, fitted) if fitted else []
 
     def _commit(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Keep the KV of the guesses that came true, but leave one token to get logits from."""
-        guesses = self._guesses.pop(sequence.seq_id, ())
+        num_computed, guesses = sequence.num_computed, self._guesses.pop(sequence.seq_id, ())
         for guess, token_id in zip(guesses, token_ids, strict=False):
-            if guess != token_id or self.runner.is_recurrent:
+            if guess != token_id:
                 break
-            sequence.num_computed += 1
+            num_computed += 1
         self.runner.table.append(sequence, token_ids)
-        sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
+        sequence.num_computed = num_computed - (num_computed == len(sequence.token_ids))
 
-    def _advance(self, sequence: Sequence, num_read: int) -> None:
-        sequence.num_computed += num_read
-        self.cache.commit(self.blocks[sequence.seq_id], sequence.token_ids, sequence.num_computed)
-        if self.runner.is_recurrent:  # its state stays before the last token
-            sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
-
-    def _after_reading(self, inputs: Inputs, segments: list[Segment]) -> None:
+    def _after_reading(
+        self, inputs: Inputs, sequences: list[Sequence], num_read: list[int]
+    ) -> None:
         if self.runner.is_recurrent:
-            by_row = {sequence.row: sequence for sequence in self._sequences.values()}
             num_kept = np.zeros(len(inputs.batch.rows), np.int32)
-            for index, (row, _, num_read, _) in enumerate(segments):
-                num_kept[index] = min(num_read, by_row[row].num_uncomputed - 1)
+            before_last = [sequence.num_uncomputed - 1 for sequence in sequences]
+            num_kept[: len(sequences)] = np.minimum(num_read, before_last)
             self.runner.commit_states(inputs, self.runner.staging.upload(num_kept))
 
-    def _segment(self, row: int, num_read: int, depth: int) -> Segment:
+    def _segments(self, rows: list[int], num_read: list[int], depth: int) -> Segments:
         """A recurrent state cannot be rewound, so each pass starts again from the last token."""
-        if self.runner.is_recurrent:
-            return Segment(row, num_read - 1, depth + 1, 1)
-        return Segment(row, num_read + depth - 1, 1, 1)
+        if not self.runner.is_recurrent:
+            return super()._segments(rows, num_read, depth)
+        offsets = [count - 1 for count in num_read]
+        return Segments(rows, offsets, [depth + 1] * len(rows), [1] * len(rows))
 
-    def _resident(self, orders: abc.Sequence[DraftOrder]) -> list[tuple[Sequence, DraftOrder]]:
+    def _resident(self, orders: abc.Sequence[DraftOrder]) -> list[_Resident]:
         """Those that have or can get blocks. The ones with the fewest tokens to read come first, so
         that a long prompt costs no other request its draft."""
         resident = []
         for order in orders:
-            sequence = self._sequences[order.seq_id]
-            if self._make_room(sequence, orders):
-                self.runner.table.write_lengths(sequence)
-                resident.append((sequence, order))
-        return sorted(resident, key=lambda pair: pair[0].num_uncomputed)
+            sequence, blocks = self._sequences[order.seq_id], self.blocks[order.seq_id]
+            length = len(sequence.token_ids)
+            if length <= blocks.num_slots or self._make_room(sequence, orders):
+                resident.append((length - sequence.num_computed, order, sequence, blocks))
+        self.runner.table.write_lengths([each[2] for each in resident])
+        return sorted(resident, key=itemgetter(0))
 
     def _make_room(self, sequence: Sequence, orders: abc.Sequence[DraftOrder]) -> bool:
         """If need be, preempt requests that this plan does not name, the newest first."""
