@@ -20,12 +20,13 @@ def install():
 
     log = os.open(os.environ["HOST_PROBE_LOG"], os.O_WRONLY | os.O_APPEND)
     embed, logits, receive = Decoder.embed, CpuOps.logits, Connection.recv_bytes
-    state = {"role": None, "start": 0.0, "waited": 0, "line": b""}
+    state = {"role": None, "start": 0.0, "waited": 0, "last": None, "end": 0.0}
 
     def begin(role):
         if not state["role"]:
-            state.update(role=role, start=time.perf_counter())
-            os.write(log, state["line"])  # the last pass's; written here to count as no host time
+            state["start"], state["role"] = time.perf_counter(), role
+            if last := state["last"]:  # written during this pass, so that it is no host time
+                os.write(log, f"{last[0]} {last[1]} {state['end']} {last[2]}\n".encode())
 
     def timed_embed(model, *arguments):
         begin("target" if model.spec.name.endswith("target") else "drafter")
@@ -34,9 +35,9 @@ def install():
     def padded_logits(ops, *arguments):
         result, role, start = logits(ops, *arguments), state["role"], state["start"]
         padded_s = TARGET_S if role == "target" else DRAFTER_S
+        state.update(role=None, waited=0, last=(role, start, state["waited"]))
         time.sleep(max(0.0, start + padded_s - time.perf_counter()))
-        line = f"{role} {start} {time.perf_counter()} {state['waited']}\n".encode()
-        state.update(role=None, waited=0, line=line)
+        state["end"] = time.perf_counter()
         return result
 
     def noting_receive(connection, *arguments):

@@ -92,4 +92,4 @@ class Inputs:
         values = array(
             "i", [*rows, *offsets, 0, *accumulate(num_tokens), 0, *accumulate(num_logits)]
         )
-        self._staging.upload(np.frombuffer(values, np.int32), out=self._from_host)
+        self._staging.write(self._from_host, np.frombuffer(values, np.int32))

@@ -94,7 +94,7 @@ class RequestTable:
         row, sampling = self._free_rows.pop(), admission.sampling
         self.sequences[admission.seq_id] = sequence = Sequence(admission, row)
         token_ids = self.tensors.token_ids[row, : len(admission.token_ids)]
-        self.staging.upload(np.array(admission.token_ids, np.int32), out=token_ids)
+        self.staging.write(token_ids, np.array(admission.token_ids, np.int32))
         self.write_lengths([sequence])
         penalties = (
             sampling.presence_penalty,

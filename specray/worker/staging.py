@@ -14,6 +14,7 @@ class Staging:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._is_host = device.type == "cpu"  # NumPy is then used, whose calls are much quicker
         self._pinned = torch.empty(0, dtype=torch.uint8)
         self._used = 0
 
@@ -23,17 +24,27 @@ class Staging:
             torch.cuda.current_stream().synchronize()  # at once, if the last step read a result
         self._used = 0
 
-    def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
-        host = torch.from_numpy(values)
-        if self.device.type != "cpu":
-            host = self._take(host.nbytes).view(host.dtype).view(host.shape).copy_(host)
-        if out is None:
-            return host.to(self.device, non_blocking=True)
-        return out.copy_(host, non_blocking=True)
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        if self._is_host:
+            return torch.from_numpy(values)
+        return self._pin(values).to(self.device, non_blocking=True)
+
+    def write(self, out: Tensor, values: NDArray[Any]) -> None:
+        if self._is_host:
+            out.numpy()[:] = values
+        else:
+            out.copy_(self._pin(values), non_blocking=True)
 
     def scatter(self, buffer: Tensor, cells: NDArray[Any], values: NDArray[Any]) -> None:
         """`buffer[cells] = values`, for distinct int64 cells."""
-        buffer.index_copy_(0, self.upload(cells), self.upload(values))
+        if self._is_host:
+            buffer.numpy()[cells] = values
+        else:
+            buffer.index_copy_(0, self.upload(cells), self.upload(values))
+
+    def _pin(self, values: NDArray[Any]) -> Tensor:
+        host = torch.from_numpy(values)
+        return self._take(host.nbytes).view(host.dtype).view(host.shape).copy_(host)
 
     def _take(self, num_bytes: int) -> Tensor:
         start = self._used + -self._used % _ALIGNMENT

@@ -33,6 +33,7 @@ class ChainDrafter(Drafter):
     def __init__(self, runner: Runner, name: str) -> None:
         self.runner = runner
         self._name = name
+        self._nodes = runner.table.tensors.draft_ids.unbind(1)  # by depth, for all rows
         self._sampler = Sampler(runner.model, runner.table, Group())  # it is given whole rows
 
     def draft(self, orders: abc.Sequence[DraftOrder]) -> Callable[[], list[Draft]]:
@@ -59,7 +60,7 @@ class ChainDrafter(Drafter):
         while active:
             passes.append(self._sample(logits, logit_rows, active))
             depth = len(passes)
-            table.tensors.draft_ids[logit_rows.owners, depth - 1] = passes[-1].ids[:, 0]
+            self._nodes[depth - 1].index_put_((logit_rows.owners,), passes[-1].ids.select(1, 0))
             if survivals:
                 _stop_unsure(passes[-1], depth, orders, survivals, lengths)
             if active := [index for index in active if lengths[index] > depth]:
