@@ -40,7 +40,7 @@ class LogitRows:
         return self.batch.positions.index_select(0, self.batch.logit_tokens[: len(self)]) + 1
 
     def where(self, test: Callable[[Sampling], object]) -> list[int]:
-        """The indexes of the sequences whose settings pass. Only those that need processing are tested."""
+        """The indexes of the sequences whose settings pass, among those in `processed`."""
         return [index for index in self.processed if test(self.sequences[index].sampling)]
 
     def of(self, index: int) -> range:

@@ -36,9 +36,7 @@ class ScriptedModel:
         views = []
         for spec, cache in zip(self.cache_specs, caches, strict=True):
             views.append(CachedTokens(cache, raggeds[spec.group], spec.window))
-            cache.numpy().view(np.int32).reshape(-1)[raggeds[spec.group].slots.numpy()] = (
-                token_ids.numpy()
-            )
+            cache.view(torch.int32).view(-1)[raggeds[spec.group].slots] = token_ids
         logits = torch.full((len(rows), VOCAB_SIZE), -math.inf)
         for row, token in zip(logits.numpy(), rows.tolist(), strict=True):
             context, *windows = (view.seen_by(token) for view in views)
