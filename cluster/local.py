@@ -6,6 +6,7 @@ python -m cluster.local --workers 2
 import argparse
 import contextlib
 import json
+import random
 import shlex
 import signal
 import socket
@@ -23,6 +24,7 @@ from specray.serve import loopback, ray_compat
 from specray.serve.local import local_environment
 
 _START_TIMEOUT_S = 180
+_PORTS = range(20000, 32768)  # above those of Ray's workers
 _WORKER = """
 import json, signal, sys
 from specray.serve.ray_compat import start_worker_node
@@ -48,11 +50,14 @@ _CLIENT_VARIABLES = (
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    """From a range that the system does not hand out, or Ray might take one before it is used."""
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            break
+    return ports
 
 
 class Node:

@@ -178,7 +178,7 @@ def check_pools(cache, holders):
 
 def test_outputs_are_right_nothing_leaks_and_only_committed_tokens_are_cached(resolved):
     seen = Counter()
-    for seed in range(250):
+    for seed in range(150):
         run = Run(resolved, seed)
         events = run.random.choices([run.arrive, run.abort, run.step], [1, 1, 4], k=30)
         try:

@@ -38,6 +38,9 @@ class ScriptedModel:
             views.append(CachedTokens(cache, raggeds[spec.group], spec.window))
             cache.view(torch.int32).view(-1)[raggeds[spec.group].slots] = token_ids
         logits = torch.full((len(rows), VOCAB_SIZE), -math.inf)
+        if fixed := getattr(self.script, "logits", None):
+            logits[:, list(fixed)] = torch.tensor(list(fixed.values()))
+            return States(None, [], None, logits)
         for row, token in zip(logits.numpy(), rows.tolist(), strict=True):
             context, *windows = (view.seen_by(token) for view in views)
             assert all(context[-len(each) :] == each for each in windows)
@@ -97,8 +100,11 @@ def says(tokens, after=1, then=b"."[0]):
 
 
 def always(probs):
-    logits = {token: math.log(prob) for token, prob in enumerate(probs) if prob}
-    return lambda context: logits
+    def script(context):
+        return script.logits
+
+    script.logits = {token: math.log(prob) for token, prob in enumerate(probs) if prob}
+    return script
 
 
 def draft_model_of(llm):
