@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import pytest
 # Read as torch loads. Its idle threads would otherwise spin, on cores that other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-import torch
+gc.set_threshold(100_000)  # collecting takes a fifth of the time of importing torch, Ray and so on
+
+import torch  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -36,7 +39,8 @@ def _group(item):
         if "cluster" in item.fixturenames:
             return 0, "cluster"
         return (1, "ray-server") if "server" in item.fixturenames else (2, None)
-    if item.path.name == "test_triton.py":  # long tests, which must not be left for the end
+    # Long tests, which must not be left for the end.
+    if item.path.name == "test_triton.py" or item.get_closest_marker("hub"):
         return 2, None
     if "overlay" in item.fixturenames:
         return 3, "kubernetes"

@@ -3,9 +3,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 
-from specray import LLM, SamplingParams, SpecrayError, SpeculationParams
-from tests.support.tiny import edit_json
+from specray import LLM, SamplingParams, SpecrayError, SpeculationParams, assembly
+from specray.config import DEFAULT_DRAFT_MODEL
+from tests.support.costs import roofline
+from tests.support.ranks import sharded_llm
+from tests.support.tiny import edit_json, load_oracle
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +60,26 @@ def test_unset_sampling_comes_from_the_models_generation_config(tiny, tmp_path):
 def test_a_bad_request_is_named(llm, arguments, named):
     with pytest.raises(SpecrayError, match=named):
         llm.generate(*arguments)
+
+
+@pytest.mark.hub
+def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(monkeypatch):
+    target = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    questions = ["Write a Python function that reverses a list.", "Why is the sky blue?"]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    monkeypatch.setattr(assembly, "profile_ranks", lambda *_: roofline())
+    monkeypatch.setattr(assembly, "profile_draft_model", lambda *_: roofline().draft)
+    settings = {"speculative_model": DEFAULT_DRAFT_MODEL, "num_speculative_tokens": 4}
+    with sharded_llm(2, target, **settings) as llm:
+        answers = llm.generate(chats, SamplingParams(temperature=0, max_tokens=48))
+
+    tokenizer, oracle = AutoTokenizer.from_pretrained(target), load_oracle(target)
+    for chat, answer in zip(chats, answers, strict=True):
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        # One pass checks a greedy answer: each token must be the best after those before it.
+        logits = oracle(torch.tensor([prompt + answer.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        assert answer.token_ids == logits.argmax(-1).tolist()
+        assert tokenizer.eos_token_id not in answer.token_ids[:-1]
+        assert len(answer.token_ids) == 48 or answer.token_ids[-1] == tokenizer.eos_token_id
+        assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+        assert answer.speculation.accepted_tokens > 15

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -51,7 +52,7 @@ def test_the_wheel_serves_with_its_own_kernels_two_quantized_ranks_and_their_mtp
         assert not server.workers("draft")
         maps = Path(f"/proc/{server.workers('target')[0]['pid']}/maps")
         assert not maps.exists() or f"{site}/specray_kernels/cpu/_native" in maps.read_text()
-        assert server.stop() == []
+        assert server.stop(signal.SIGINT) == []
 
 
 def test_the_stubs_match_the_proto(tmp_path):

@@ -68,8 +68,9 @@ def generate(ops, group=None, num_drafted=3, use_graphs=None, max_tokens=7, spec
 
 
 def test_a_tiny_model_speculates_to_the_references_plain_tokens(device):
-    tokens, num_accepted = generate(triton_ops(device))
-    assert tokens == generate(ReferenceOps(device), num_drafted=0)[0]
+    spec = TINY if device == "cuda" else vary(TINY, [0])  # the interpreter is slow
+    tokens, num_accepted = generate(triton_ops(device), spec=spec)
+    assert tokens == generate(ReferenceOps(device), num_drafted=0, spec=spec)[0]
     assert num_accepted > 5
 
 

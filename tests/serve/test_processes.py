@@ -8,17 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-import torch
-from transformers import AutoTokenizer
 
-from specray import Client, SamplingParams, SpeculationParams
-from specray.config import DEFAULT_DRAFT_MODEL
+from specray import SamplingParams, SpeculationParams
 from specray.errors import ConfigError, UnavailableError
-from specray.models import hub
-from specray.models.config import read_spec
 from specray.serve.loopback import check_listeners
 from tests.support.server import GUARD, Server, is_alive, wait_for
-from tests.support.tiny import edit_json, load_oracle, save_model
+from tests.support.tiny import edit_json, save_model
 
 SEEDED = SamplingParams(seed=5, max_tokens=30, ignore_eos=True)
 
@@ -84,35 +79,6 @@ def test_a_checkpoint_that_fails_in_a_rank_is_reported_in_one_line(tmp_path):
     log = server.log.read_text()
     assert log.splitlines()[-1].startswith(f"specray: {folder} lacks the tensor model.layers.2")
     assert "Traceback" not in log
-
-
-@pytest.mark.hub
-@pytest.mark.ray
-def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(tmp_path):
-    def download(name):
-        return hub.fetch_weights(read_spec(name, hub.fetch_metadata(name)))
-
-    target, draft = map(download, ["HuggingFaceTB/SmolLM2-360M-Instruct", DEFAULT_DRAFT_MODEL])
-    questions = ["Write a Python function that reverses a list.", "Why is the sky blue?"]
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    flags = ["--speculative-model", draft, "--num-speculative-tokens", 4]
-    flags += ["--tensor-parallel-size", 2]
-    flags += ["--max-num-batched-tokens", 16]  # start-up times steps of every size up to this
-    with Server(tmp_path, target, *flags) as server, Client(server.grpc_address) as client:
-        sampling = SamplingParams(temperature=0, max_tokens=48)
-        answers = [client.generate(chat, sampling)[0] for chat in chats]
-        assert server.stop(signal.SIGINT) == []
-
-    tokenizer, oracle = AutoTokenizer.from_pretrained(target), load_oracle(target)
-    for chat, answer in zip(chats, answers, strict=True):
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        # One pass checks a greedy answer: each token must be the best after those before it.
-        logits = oracle(torch.tensor([prompt + answer.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
-        assert answer.token_ids == logits.argmax(-1).tolist()
-        assert tokenizer.eos_token_id not in answer.token_ids[:-1]
-        assert len(answer.token_ids) == 48 or answer.token_ids[-1] == tokenizer.eos_token_id
-        assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
-        assert answer.speculation.accepted_tokens > 15
 
 
 @pytest.mark.stops_server

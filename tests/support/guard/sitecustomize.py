@@ -1,5 +1,6 @@
 """On PYTHONPATH, this stops and records any attempt to reach or look up another machine."""
 
+import gc
 import ipaddress
 import os
 import sys
@@ -27,6 +28,7 @@ def _audit(event, arguments):
 
 
 sys.addaudithook(_audit)
+gc.set_threshold(100_000)  # as in conftest.py, for quicker imports
 
 if "FORK_SERVER" in os.environ:  # the forks inherit the hook from their server
     import fork_server
