@@ -4,7 +4,6 @@ Ray places and supervises them; their steps come through a channel. The Router i
 too and needs no torch, hence the late imports.
 """
 
-import gc
 import logging
 import os
 import threading
@@ -18,6 +17,7 @@ from specray.errors import SpecrayError
 from specray.protocol.caches import MemoryReport
 from specray.protocol.plans import DraftPlan, Plan
 from specray.serve.channel import Endpoint, Listener
+from specray.serve.gc_settings import keep_collections_out_of_steps
 from specray.serve.watch import PingWatchdog
 from specray.worker.settings import WorkerSettings
 
@@ -77,7 +77,7 @@ class _Worker:
     def _listen(self, *serving: Any) -> Endpoint:
         """Takes the arguments of `Listener.serve`."""
         listener = Listener(self._host)
-        gc.freeze()  # or each full collection would walk through torch's objects, and stall a step
+        keep_collections_out_of_steps()
 
         def serve() -> None:
             try:

@@ -11,6 +11,7 @@ from ray.exceptions import RayTaskError
 from specray.errors import ConfigError
 from specray.resolved import ResolvedConfig
 from specray.serve.engine_service import EngineService
+from specray.serve.gc_settings import keep_collections_out_of_steps
 from specray.serve.placement import Placement
 from specray.serve.watch import CHECKS_PER_TIMEOUT
 from specray.serve.worker_group import WorkerGroup
@@ -32,6 +33,7 @@ class Router(EngineService):
             if isinstance(error.cause, ConfigError):
                 raise error.cause from None
             raise
+        keep_collections_out_of_steps()
         replica = serve.get_replica_context().replica_id.unique_id
         heartbeat_s = hang_timeout_s / CHECKS_PER_TIMEOUT
         super().__init__(replica, resolved, engine, self._group, heartbeat_s, self._fail)
