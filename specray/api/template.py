@@ -56,7 +56,7 @@ class ChatTemplate:
         if not hidden.names:
             return tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
         tokenizer.check_text(text)
-        token_ids = []
+        token_ids = list[int]()
         for index, part in enumerate(self._special.split(text)):
             is_token = index % 2
             token_ids += (

@@ -25,6 +25,7 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most for one block
 KERNELS = {"_add_rms_norm", "_silu_mul", "_rope_store", "_attend", "_merge"}
 KERNELS |= {"_sample", "_truncate", "_reject", "_multiply"}
 KERNELS |= {"_gather", "_accept", "_penalize", "_rank"}
+MATRIX_SIZES = {"NUM_OUTPUTS", "NUM_INPUTS", "ROW_LEN"}
 WITH_EXPERTS = vary(LLAMA_70B, [0, 0], experts=True, mtp=True)
 SAMPLING = Sampling(0.7, 50, 0.9, repetition_penalty=1.1, logit_bias=((1, 1.0),), logprobs=2)
 
@@ -46,8 +47,10 @@ def record_launch(kernel, *arguments, grid, warmup, **keywords):
             parameter.do_not_specialize or parameter.do_not_specialize_on_alignment
         ):
             attributes[index,] = [["tt.divisibility", 16]]
+    # Products that differ only in their matrix's size have the same code and tiles.
+    alike = {name: value for name, value in constants.items() if name not in MATRIX_SIZES}
     source = ASTSource(kernel, signature, constants, attributes)
-    launches[source.hash()] = source, values
+    launches[repr((source.name, signature, alike, attributes, values))] = source, values
     events.append("launch")
 
 
