@@ -120,6 +120,12 @@ class Ops(Protocol):
         `sampled` may leave out the batch's padding rows.
         """
 
+    def set_nodes(self, table: Table, batch: Batch, ids: Tensor, node: int) -> None:
+        """For each logit row, make the first of its [R, n] `ids` that node of its request's draft.
+
+        A request has one logit row at most, and `ids` may leave out the batch's padding rows.
+        """
+
     def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
         """Apply each row's penalties in place, as if its token's ancestors were committed.
 

@@ -103,6 +103,9 @@ class ReferenceOps(Ops):
     def accept(self, table: Table, batch: Batch, sampled: Tensor) -> Acceptance:
         return reference_table.accept(table, batch, sampled)
 
+    def set_nodes(self, table: Table, batch: Batch, ids: Tensor, node: int) -> None:
+        table.draft_ids[batch.logit_owners[: len(ids)], node] = ids[:, 0]
+
     def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
         reference_table.penalize(logits, first_id, table, batch)
 

@@ -97,6 +97,17 @@ def test_gather_handles_a_long_prompt_the_deepest_draft_and_much_padding(any_ops
     check_gather(any_ops, rng, [long, deepest_request(5)], padding=300)
 
 
+def test_set_nodes_writes_each_rows_first_id_into_its_requests_draft(any_ops):
+    rng = random.Random(0)
+    requests = [random_request(rng, range(1000)) for _ in range(5)]
+    table = make_table(rng, requests, 1000)
+    batch = replace(make_pass(table, requests, 0), logit_owners=torch.tensor([3, 0, 4, 0]).int())
+    expected = table.draft_ids.tolist()
+    expected[3][9], expected[0][9], expected[4][9] = 11, 13, 15
+    any_ops.set_nodes(table, batch, torch.arange(11, 17).view(3, 2).int(), 9)
+    assert table.draft_ids.tolist() == expected
+
+
 def slow_accept(request, sampled):
     """The request afterwards, and the entries whose sampled tokens it committed."""
     span, num_tokens = request.span, len(request.committed)

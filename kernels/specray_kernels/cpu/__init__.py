@@ -127,6 +127,10 @@ class CpuOps(ReferenceOps):
         )
         return Acceptance(committed, num_kept, sources)
 
+    def set_nodes(self, table: Table, batch: Batch, ids: Tensor, node: int) -> None:
+        pointers = table.draft_ids.data_ptr(), batch.logit_owners.data_ptr(), ids.data_ptr()
+        native.set_nodes(*pointers, *ids.shape, node)
+
     def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
         structs = _table_struct(table), _batch_struct(batch)
         native.penalize(self._level, *structs, logits.data_ptr(), logits.shape[1], first_id)

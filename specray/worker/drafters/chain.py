@@ -1,10 +1,10 @@
 """Drafts a chain with one pass for each token, by a head or by a draft model."""
 
 import math
-from collections import abc
+from collections import abc, defaultdict
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -18,13 +18,19 @@ from specray.worker.sampler import Sampler
 from specray.worker.sequence import Sequence
 
 
-class _Pass(NamedTuple):
+@dataclass
+class _Pass:
     """What one pass leaves on the device, for its R rows."""
 
     owners: list[int]  # the index of each row's order
     ids: Tensor  # [R, n]; the drafted token is the first
     scores: Tensor  # [R, n], or under `rejection` the probabilities of `sampled_from`
     sampled_from: Tensor | None = None  # [R, n]
+
+    @cached_property
+    def confidences(self) -> list[float]:
+        """It waits for the device."""
+        return [confidence(best - second) for best, second in self.scores.tolist()]
 
 
 class ChainDrafter(Drafter):
@@ -33,7 +39,6 @@ class ChainDrafter(Drafter):
     def __init__(self, runner: Runner, name: str) -> None:
         self.runner = runner
         self._name = name
-        self._nodes = runner.table.tensors.draft_ids.unbind(1)  # by depth, for all rows
         self._sampler = Sampler(runner.model, runner.table, Group())  # it is given whole rows
 
     def draft(self, orders: abc.Sequence[DraftOrder]) -> Callable[[], list[Draft]]:
@@ -44,7 +49,7 @@ class ChainDrafter(Drafter):
         self, orders: abc.Sequence[DraftOrder], num_read: list[int]
     ) -> Callable[[], list[Draft]]:
         """The first pass computes `num_read` committed tokens for each order."""
-        table = self.runner.table
+        table, ops = self.runner.table, self.runner.model.ops
         sequences = [table.sequences[order.seq_id] for order in orders]
         rows = [sequence.row for sequence in sequences]
         table.write_chains(rows)
@@ -60,7 +65,7 @@ class ChainDrafter(Drafter):
         while active:
             passes.append(self._sample(logits, logit_rows, active))
             depth = len(passes)
-            self._nodes[depth - 1].index_put_((logit_rows.owners,), passes[-1].ids.select(1, 0))
+            ops.set_nodes(table.tensors, inputs.batch, passes[-1].ids, depth - 1)
             if survivals:
                 _stop_unsure(passes[-1], depth, orders, survivals, lengths)
             if active := [index for index in active if lengths[index] > depth]:
@@ -93,24 +98,24 @@ class ChainDrafter(Drafter):
             self.runner.synchronize()
         token_ids: list[list[int]] = [[] for _ in sequences]
         confidences: list[list[float]] = [[] for _ in sequences]
-        distributions: list[list[Distribution]] = [[] for _ in sequences]
-        for owners, ids, scores, sampled_from in passes:
-            for owner, own_ids in zip(owners, ids.tolist(), strict=True):
-                token_ids[owner].append(own_ids[0])
-            if sampled_from is None:
-                for owner, (best, second) in zip(owners, scores.tolist(), strict=True):
-                    confidences[owner].append(confidence(best - second))
+        distributions: dict[int, list[Distribution]] = defaultdict(list)
+        for each in passes:
+            for owner, ids in zip(each.owners, each.ids.tolist(), strict=True):
+                token_ids[owner].append(ids[0])
+            if each.sampled_from is None:
+                for owner, value in zip(each.owners, each.confidences, strict=True):
+                    confidences[owner].append(value)
                 continue
-            for owner, *own in zip(owners, sampled_from.tolist(), scores.tolist(), strict=True):
+            rows = zip(each.owners, each.sampled_from.tolist(), each.scores.tolist(), strict=True)
+            for owner, *own in rows:
                 if sequences[owner].sampling.temperature:  # a greedy target just compares tokens
                     distributions[owner].append(Distribution(*own))
-        return [
-            Draft(sequence.seq_id, len(sequence.token_ids), ids, sure, self._name, (), sources)
-            for sequence, ids, sure, sources in zip(
-                sequences, token_ids, confidences, distributions, strict=True
-            )
-            if ids
-        ]
+        name, drafts = self._name, []
+        for owner, (sequence, ids) in enumerate(zip(sequences, token_ids, strict=True)):
+            if ids:
+                fields = confidences[owner], name, (), distributions.get(owner, ())
+                drafts.append(Draft(sequence.seq_id, len(sequence.token_ids), ids, *fields))
+        return drafts
 
 
 def _stop_unsure(
@@ -121,10 +126,10 @@ def _stop_unsure(
     lengths: list[int],
 ) -> None:
     """Update `survivals` by the last pass, and end at `depth` the drafts that are too unlikely."""
-    for index, (best, second) in zip(last.owners, last.scores.tolist(), strict=True):
+    for index, value in zip(last.owners, last.confidences, strict=True):
         if lengths[index] > depth and index in survivals:
             _, _, min_survivals, chances, _ = orders[index]
-            survivals[index] *= chances[confidence_bin(confidence(best - second))]
+            survivals[index] *= chances[confidence_bin(value)]
             if survivals[index] < min_survivals[depth - 1]:
                 lengths[index] = depth
 

@@ -83,7 +83,7 @@ static int read_batch(PyObject *tuple, void *to) {
 
 BIND(penalize, TABLE_FORMAT "nnn", TABLE, &job.logits, &job.width, &job.first_id)
 
-/* These two keep the GIL: they take microseconds, and getting it back may take milliseconds. */
+/* These three keep the GIL: they take microseconds, and getting it back may take milliseconds. */
 static PyObject *py_gather(PyObject *module, PyObject *args) {
     struct gather job;
     if (!PyArg_ParseTuple(args, TABLE_FORMAT, TABLE)) return NULL;
@@ -97,6 +97,17 @@ static PyObject *py_accept(PyObject *module, PyObject *args) {
                           &job.sources, &job.sampled, &job.num_sampled))
         return NULL;
     accept_batch(&job);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_nodes(PyObject *module, PyObject *args) {
+    int32_t *draft_ids;
+    const int32_t *owners, *ids;
+    isize num_rows, width, node;
+    if (!PyArg_ParseTuple(args, "nnnnnn", &draft_ids, &owners, &ids, &num_rows, &width, &node))
+        return NULL;
+    for (isize row = 0; row < num_rows; row++)
+        draft_ids[owners[row] * MAX_DRAFT_NODES + node] = ids[row * width];
     Py_RETURN_NONE;
 }
 
@@ -117,7 +128,7 @@ static PyMethodDef methods[] = {
     METHOD(best_level), METHOD(set_num_threads), METHOD(linear),    METHOD(add_rms_norm),
     METHOD(silu_mul),   METHOD(rope_store),      METHOD(attention), METHOD(truncate),
     METHOD(sample),     METHOD(rank),            METHOD(penalize),  METHOD(gather),
-    METHOD(accept),     {NULL},
+    METHOD(accept),     METHOD(set_nodes),       {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
