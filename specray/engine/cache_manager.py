@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from specray.engine.block_pool import BlockPool
 from specray.engine.block_table import BlockTable, RequestBlocks
-from specray.protocol.caches import RECURRENT
+from specray.protocol.caches import FULL_CONTEXT, RECURRENT
 from specray.protocol.plans import ZERO_STATE, BlockCopy, BlockUpdate
 
 # A chat's next turn may rewrite the generation prompt, which is at most about this long.
@@ -197,7 +197,7 @@ class CacheManager:
                 num_seen = index + 1
                 if not self._states or self._states.is_cached(digest):
                     num_hit = num_seen
-            elif last_missing.get(0, -1) >= 0:  # a group without a window needs every block
+            elif last_missing.get(FULL_CONTEXT, -1) >= 0:  # that group needs every block
                 break
         return num_hit, num_seen
 

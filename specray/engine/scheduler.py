@@ -108,8 +108,7 @@ class Scheduler:
                 request, min(start + order.num_tokens, self.limits.max_model_len)
             )
             if end > start:
-                is_whole = end - start == order.num_tokens
-                fitted.append(order if is_whole else order._replace(num_tokens=end - start))
+                fitted.append(order.at_most(end - start))
         released, admitted, self.released, self._admitted = self.released, self._admitted, [], []
         changes = self.cache.take_updates(), self.cache.take_copies()
         return Plan(released, admitted, *changes, chunks, fitted)

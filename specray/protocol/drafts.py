@@ -107,3 +107,6 @@ class DraftOrder(NamedTuple):
     min_survivals: Sequence[float] = ()
     chances: Sequence[float] = ()
     assumed: Sequence[int] = ()  # when drafting ahead: the draft that the target is verifying
+
+    def at_most(self, num_tokens: int) -> "DraftOrder":
+        return self if self.num_tokens <= num_tokens else self._replace(num_tokens=num_tokens)

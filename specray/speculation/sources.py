@@ -142,8 +142,7 @@ class ModelSource:
             from_host += own
             with_orders += own if own > num_expected else num_expected
             if own < num_expected:
-                is_whole = order.num_tokens <= room
-                orders[request] = order if is_whole else order._replace(num_tokens=room)
+                orders[request] = order.at_most(room)
         is_faster = num_requests + from_host >= (num_requests + with_orders) * self._verify_share
         return {} if from_host and is_faster else orders
 

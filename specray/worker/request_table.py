@@ -120,8 +120,7 @@ class RequestTable:
 
     def append(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Commit tokens that were sampled elsewhere. `write_lengths` must follow."""
-        start = self._starts["token_ids"] + sequence.row * self._widths["token_ids"]
-        self._pending.update(enumerate(token_ids, start + len(sequence.token_ids)))
+        self._write("token_ids", sequence.row, token_ids, len(sequence.token_ids))
         sequence.token_ids += token_ids
         if token_ids and sequence.has_penalties:
             self._count_output(sequence.row, self.staging.upload(np.array(token_ids)))
@@ -138,9 +137,7 @@ class RequestTable:
         self._write("block_ids", row, update.block_ids, update.first)
 
     def write_draft(self, row: int, draft: Draft) -> None:
-        self._pending.update(
-            enumerate(draft.token_ids, self._starts["draft_ids"] + row * MAX_NODES)
-        )
+        self._write("draft_ids", row, draft.token_ids)
         if draft.parents:
             self._write("parents", row, draft.parents)
             self._rows_with_trees.add(row)

@@ -103,9 +103,7 @@ class DraftModelClient:
             else:
                 link = min(links, key=lambda link: (link.late, len(link.num_sent)))
                 link.num_sent[request.seq_id] = 0
-            shares[link][request] = (
-                order if order.num_tokens <= room else order._replace(num_tokens=room)
-            )
+            shares[link][request] = order.at_most(room)
         return {link: share for link, share in shares.items() if share}
 
 

@@ -70,8 +70,7 @@ class DraftModel(ChainDrafter):
                 length = self.cache.capacity(blocks) - end
                 self.cache.grow(blocks, end + length)
             if count:
-                is_whole = length == order.num_tokens
-                fitted.append(order if is_whole else order._replace(num_tokens=length))
+                fitted.append(order.at_most(length))
                 num_read.append(count)
                 self._unsettled.append((sequence, count))
                 budget -= count
