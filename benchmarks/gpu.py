@@ -15,7 +15,7 @@ from statistics import median
 import torch
 
 from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY, make_runner
-from specray.models.spec import ModelSpec
+from specray.models.specs.model import ModelSpec
 from specray.protocol.caches import FULL_CONTEXT
 from specray.protocol.drafts import Draft, DraftOrder
 from specray.protocol.jobs import Sampling

@@ -17,7 +17,7 @@ from specray.engine.engine import Engine
 from specray.engine.load import AttentionSpan
 from specray.engine.scheduler import Scheduler
 from specray.engine.sizing import CacheSize
-from specray.models.spec import ModelSpec
+from specray.models.specs.model import ModelSpec
 from specray.protocol.caches import FULL_CONTEXT, Limits
 from specray.protocol.drafts import Draft
 from specray.protocol.executor import InlineExecutor

@@ -10,7 +10,9 @@ from torch import Tensor
 from specray.models.checkpoint import Weights
 from specray.models.loading import build_model
 from specray.models.parallel import Group
-from specray.models.spec import DenseSpec, GqaSpec, LayerSpec, ModelSpec, MoeSpec, RopeSpec
+from specray.models.specs.gqa import GqaSpec, RopeSpec
+from specray.models.specs.mlps import DenseSpec, MoeSpec
+from specray.models.specs.model import LayerSpec, ModelSpec
 from specray.worker.drafters.heads import build_head
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
@@ -55,7 +57,7 @@ def vary(
     """
     attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
     if experts:
-        mlp = MoeSpec(8, 2, spec.hidden_size, renormalize=True, num_groups=2)
+        mlp = MoeSpec(8, 2, spec.hidden_size, renormalize=True, scoring="sigmoid", num_groups=2)
     windows = windows or [layer.mixer.window for layer in spec.layers]
     layers = tuple(LayerSpec(replace(attention, window=window), mlp) for window in windows)
     spec = replace(spec, family="glm4_moe" if experts or mtp else spec.family, layers=layers)

@@ -11,7 +11,8 @@ from specray.errors import ConfigError, VocabularyError
 from specray.models import hub
 from specray.models.config import read_spec
 from specray.models.head_config import find_mtp, read_head
-from specray.models.spec import HeadSpec, ModelSpec
+from specray.models.specs.heads import HeadSpec
+from specray.models.specs.model import ModelSpec
 from specray.protocol.jobs import Speculation
 from specray.resolved import ResolvedConfig
 from specray.worker.settings import WorkerSettings

@@ -5,7 +5,18 @@ import warnings
 
 import torch
 
-from specray_kernels.interface import AttentionParams, Matrix, Ops, Ragged
+from specray_kernels.interface import Ops
+from specray_kernels.operands import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    Experts,
+    IndexerParams,
+    Matrix,
+    Ragged,
+    RopeParams,
+    Routing,
+)
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 from specray_kernels.table import MAX_DRAFT_NODES, Acceptance, Batch, Table
@@ -13,12 +24,18 @@ from specray_kernels.table import MAX_DRAFT_NODES, Acceptance, Batch, Table
 __all__ = [
     "MAX_DRAFT_NODES",
     "Acceptance",
+    "Activation",
     "AttentionParams",
     "Batch",
+    "DeltaNetParams",
+    "Experts",
+    "IndexerParams",
     "Matrix",
     "Ops",
     "Quantized",
     "Ragged",
+    "RopeParams",
+    "Routing",
     "Table",
     "Weight",
     "select_ops",

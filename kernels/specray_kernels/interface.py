@@ -1,68 +1,30 @@
 """What a back end must offer. Shapes use T tokens, B requests, R logit rows and V token ids."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from specray_kernels.quantized import Grouping, Weight
+from specray_kernels.operands import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    Experts,
+    IndexerParams,
+    Matrix,
+    Ragged,
+    RopeParams,
+    Routing,
+)
+from specray_kernels.quantized import Weight
 from specray_kernels.table import Acceptance, Batch, Table
 
 
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A weight [num_outputs, num_inputs], or one for each expert, in its back end's layout."""
-
-    data: Tensor
-    num_outputs: int
-    num_inputs: int
-    bias: Tensor | None  # [num_outputs]
-    grouping: Grouping | None = None  # if `data` holds codes
-    headers: Tensor | None = None  # their scales, unless `data` holds those too
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionParams:
-    """One layer's attention heads on one rank. Query heads share KV heads in equal groups."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    window: int  # a token sees this many positions, its own included; 0 for all
-    cos_sin: Tensor  # [max positions, head_dim] float32: the cosines, then the sines
-    qk_norm: Tensor | None  # [2, head_dim]: RMSNorm weights for queries and keys, before rope
-    eps: float
-    first_position: int = 0  # no token sees those before it
-
-
-@dataclass(frozen=True, slots=True)
-class Ragged:
-    """Where a flat batch's tokens belong. All tensors but `ancestors` are int32.
-
-    A request's tokens are the last entries of its context: committed tokens, then draft nodes.
-    Padding is a request without tokens, or a
-    token past `query_starts[-1]` with slot -1; ops may leave anything in a padding token's row.
-    """
-
-    positions: Tensor  # [T]
-    slots: Tensor  # [T] block * block_size + offset, where the token's KV goes
-    query_starts: Tensor  # [B + 1] each request's first token
-    context_lens: Tensor  # [B]
-    block_starts: Tensor  # [B] each request's first entry in `block_ids`
-    block_ids: Tensor  # all block tables; entries behind every token's window may be stale
-    # [T] int64. 0 for a committed token, which sees the entries up to its position. For a draft
-    # node, bit i is set if node i is the token itself or an ancestor. With n bits set, the draft
-    # starts at entry `position + 1 - n`, and the token sees all entries before that, and its bits.
-    ancestors: Tensor
-    parent_slots: Tensor  # [T] the slot of the token one position earlier; its own at position 0
-
-
 class Ops(Protocol):
-    """Tensors are contiguous and on `device`; activations are in `activation_dtype`.
+    """Tensors are on `device`, and activations are in `activation_dtype`.
 
-    A layer's cache is [2, num_blocks, num_kv_heads, block_size, head_dim]: keys, then values.
-    Logits are float32, and a temperature of 0 means greedy.
+    Tensors are contiguous. One that is called *strided* need be so only in its last dimension.
+    Logits and the weights of norms are float32, and a temperature of 0 means greedy.
     """
 
     name: str
@@ -71,7 +33,7 @@ class Ops(Protocol):
     capturable: bool  # whether its ops can run inside a CUDA graph
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        """Move a weight [outputs, inputs], or [experts, outputs, inputs], to the device."""
+        """Move a weight [outputs, inputs], or a stack [n, outputs, inputs], to the device."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[T, inputs] -> [T, outputs]."""
@@ -79,33 +41,91 @@ class Ops(Protocol):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear`, with its sums kept in float32."""
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor) -> Tensor:
-        """`linear` by expert e for the rows from starts[e] to starts[e + 1], which are int32."""
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        """Strided [T, n, inputs] -> [T, n, outputs], by a stack of n unquantized weights."""
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows `ids` [T] int32 of an unquantized weight, and zeros for ids outside it."""
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Of each row of a strided [T, width]."""
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum's RMSNorm."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """[T, 2 * width] -> [T, width]: SiLU of the first half times the second."""
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        """Elementwise, of two strided [T, width]."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replace each of the [R, V] logits x by cap * tanh(x / cap)."""
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """From [T, experts]: [T, top_k] float32 weights and int32 ids, the best first.
+
+        The lowest id wins a tie. A row of NaN, which padding may hold, still gets valid ids.
+        """
+
+    def mix_experts(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+        """For each token, the weighted sum of the outputs of the experts that `route` chose."""
+
+    def rotate(self, x: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        """Rope, in place, on a strided [T, heads, dim]. Value i is paired with i + dim / 2."""
 
     def rope_store(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self, qkv: Tensor, heads: AttentionParams, rope: RopeParams, cache: Tensor, ragged: Ragged
     ) -> None:
         """Rotate the queries of `qkv` in place, and cache its rotated keys and its values.
 
-        `qkv` is [T, (num_heads + 2 * num_kv_heads) * head_dim].
+        A row of `qkv` starts with (num_heads + 2 * num_kv_heads) * head_dim values.
         """
 
     def attention(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self,
+        queries: Tensor,  # a row starts with num_heads * head_dim values
+        heads: AttentionParams,
+        cache: Tensor,
+        ragged: Ragged,
+        selected: Tensor | None = None,  # from `select_keys`; a token sees only these
     ) -> Tensor:
-        """Attention of the queries in `qkv` over the cache: [T, num_heads * head_dim].
+        """[T, num_heads * value_dim], and zeros for a token that sees nothing.
 
         A token sees its context and its ancestors. The window counts positions, not entries.
         """
+
+    def select_keys(
+        self,
+        queries: Tensor,  # [T, num_heads * head_dim]
+        weights: Tensor,  # [T, num_heads] float32
+        indexer: IndexerParams,
+        cache: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        """[T, top_k] int32: the slots of the best entries that a token sees, by position, then -1.
+
+        An entry's score is the sum over the heads of weight * max(0, query . key). The earlier
+        position wins a tie.
+        """
+
+    def delta_net(
+        self,
+        qkvz: Tensor,  # [T, C + num_value_heads * value_dim]: the channels, then the gates z
+        ba: Tensor,  # [T, 2 * num_value_heads]: each head's b, then each head's a
+        net: DeltaNetParams,
+        states: Tensor,  # float32 rows; a request's is `block_ids[block_starts[request]]`
+        inputs: Tensor,  # [T or more, C + 2 * num_value_heads]
+        ragged: Ragged,  # of chains only
+    ) -> Tensor:
+        """[T, num_value_heads * value_dim]. It leaves `states` alone, and fills in `inputs`.
+
+        The channels pass the convolution and SiLU, and queries and keys get unit length. Then, for
+        each token, S *= exp(-rate * softplus(a + bias)), and S += outer(k, sigmoid(b) * (v - kS)).
+        The result is the RMSNorm of qS / sqrt(key_dim), times SiLU(z).
+        """
+
+    def commit_delta_net(
+        self, net: DeltaNetParams, states: Tensor, inputs: Tensor, ragged: Ragged, num_kept: Tensor
+    ) -> None:
+        """Advance each state by the first `num_kept` [B] int32 of its request's `inputs`."""
 
     def gather(self, table: Table, batch: Batch) -> None:
         """Fill in the batch from the table."""

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BITS = {"int8": 8, "int4": 4, "fp8": 8}
+BITS = {"int8": 8, "int4": 4, "fp8": 8, "nvfp4": 4, "mxfp4": 4}
 GROUP_UNIT, MAX_GROUP_SIZE = 16, 256  # a group's size is a multiple of the first
 
+_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)  # E2M1
 _FP8_MAX = 448.0
 _NUM_FITS = 2
 _CHUNK_WEIGHTS = 1 << 18  # quantized at once on a CPU, so that their copies stay in the cache
@@ -26,35 +28,65 @@ class Grouping:
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A weight is scale * (code - zero), or for fp8, scale * code as an E4M3 float."""
+    """By format, a weight is:
+
+    int8, int4   scale * (code - zero)
+    fp8          scale * code, with the code an E4M3 float
+    nvfp4        factor * scale * code, with the code an E2M1 float and the scale an E4M3 float
+    mxfp4        2^(scale - 127) * code, with the code an E2M1 float
+    """
 
     grouping: Grouping
     num_inputs: int
-    codes: Tensor  # [..., outputs, whole groups] uint8; int4 has two in a byte, the low one first
-    scales: Tensor  # [..., outputs, groups] float32
-    zeros: Tensor  # shaped like `scales`; whole numbers, or for int4, multiples of 1/16
+    codes: Tensor  # [..., outputs, whole groups] uint8; two of 4 bits share a byte, low one first
+    scales: Tensor  # [..., outputs, groups] float32, or uint8 for nvfp4 and mxfp4
+    zeros: Tensor | None = None  # shaped like `scales`; whole numbers, or for int4, sixteenths
+    factors: Tensor | None = None  # [..., outputs, 1] float32
+    # [num_inputs] int32, if the codes' columns are not in the order of the inputs: the input that
+    # each column multiplies. Columns that only fill up a group have weights of 0.
+    input_order: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.codes.shape[:-1], self.num_inputs
 
+    @property
+    def by_output(self) -> dict[str, Tensor]:
+        """The fields that have a row for each output."""
+        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "factors")}
+        return {name: tensor for name, tensor in fields.items() if tensor is not None}
+
     def __getitem__(self, rows: Tensor) -> "Quantized":
-        return replace(
-            self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows]
-        )
+        return self.with_rows({name: tensor[rows] for name, tensor in self.by_output.items()})
+
+    def with_rows(self, fields: dict[str, Any]) -> "Quantized":
+        return replace(self, **fields)
 
     def narrow(self, num_unused: int, num_inputs: int) -> "Quantized":
         grouping = replace(self.grouping, num_unused=num_unused)
         return replace(self, grouping=grouping, num_inputs=num_inputs)
 
     def dequantize(self) -> Tensor:
-        grouping, codes = self.grouping, self.codes
-        if grouping.format == "int4":
+        """In float32, and in the order of the inputs."""
+        format, codes, scales = self.grouping.format, self.codes, self.scales
+        if BITS[format] == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
-        values = (codes.view(torch.float8_e4m3fn) if grouping.format == "fp8" else codes).float()
-        groups = values.unflatten(-1, (-1, grouping.size)) - self.zeros[..., None]
-        weight: Tensor = (groups * self.scales[..., None]).flatten(-2)
-        return weight.narrow(-1, grouping.num_unused, self.num_inputs)
+        if format in ("nvfp4", "mxfp4"):
+            values = torch.tensor(_FP4_VALUES, device=codes.device)[codes.int()]
+            is_e4m3 = format == "nvfp4"
+            scales = scales.view(torch.float8_e4m3fn if is_e4m3 else torch.float8_e8m0fnu).float()
+        else:
+            values = (codes.view(torch.float8_e4m3fn) if format == "fp8" else codes).float()
+        groups = values.unflatten(-1, (-1, self.grouping.size))
+        if self.zeros is not None:
+            groups = groups - self.zeros[..., None]
+        weight: Tensor = (groups * scales[..., None]).flatten(-2)
+        weight = weight.narrow(-1, self.grouping.num_unused, self.num_inputs)
+        if self.factors is not None:
+            weight = weight * self.factors
+        if (order := self.input_order) is None:
+            return weight
+        return weight.new_zeros(len(weight), int(order.max()) + 1).index_add_(1, order, weight)
 
     def headers(self) -> Tensor:
         """[..., outputs, groups] int32, as kernels read them: the scale, with the zero in its
@@ -62,7 +94,7 @@ class Quantized:
 
         Kernels widen fp8 by moving its bits into a float16, which divides it by 256.
         """
-        if self.grouping.format == "fp8":
+        if self.grouping.format == "fp8" or self.zeros is None:
             return (256 * self.scales).view(torch.int32)
         zeros = self.zeros * (16 if self.grouping.format == "int4" else 1)
         return (self.scales.view(torch.int32) + 128) & -256 | zeros.int()
@@ -78,10 +110,17 @@ def widen(weight: Weight) -> Tensor:
 def join(weights: Sequence[Weight], how: Callable[[list[Tensor]], Tensor]) -> Weight:
     """`how` is torch.cat or torch.stack. Weights that are stored differently are widened."""
     coded = [weight for weight in weights if isinstance(weight, Quantized)]
-    if len(coded) < len(weights) or any(each.grouping != coded[0].grouping for each in coded):
+    if len(coded) < len(weights) or not all(_are_alike(coded[0], each) for each in coded):
         return how(list(map(widen, weights)))
-    parts = zip(*((each.codes, each.scales, each.zeros) for each in coded), strict=True)
-    return Quantized(coded[0].grouping, coded[0].num_inputs, *(how(list(each)) for each in parts))
+    fields = {name: how([x.by_output[name] for x in coded]) for name in coded[0].by_output}
+    return coded[0].with_rows(fields)
+
+
+def _are_alike(first: Quantized, second: Quantized) -> bool:
+    orders = first.input_order, second.input_order
+    if orders[0] is None or orders[1] is None:
+        return first.grouping == second.grouping and orders[0] is orders[1]
+    return first.grouping == second.grouping and orders[0].equal(orders[1])
 
 
 def choose_grouping(format: str, num_inputs: int) -> Grouping:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from specray.models.parallel import Group
-from specray.models.spec import ModelSpec
+from specray.models.specs.model import ModelSpec
 from specray.protocol.caches import CacheSpec
 from specray_kernels import Matrix, Ops, Ragged
 

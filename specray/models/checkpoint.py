@@ -2,7 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,15 +13,22 @@ from torch import Tensor
 
 from specray.errors import ConfigError
 from specray.models import hub, schemes
-from specray.models.spec import Scheme
+from specray.models.specs.model import Scheme
 from specray_kernels import Weight
 from specray_kernels.quantized import BITS
+
+EMBEDDING = "model.embed_tokens"
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHERS = {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _DTYPE_NAMES = {dtype: name for name, dtype in (_FLOATS | _OTHERS).items()}
 # These follow from other tensors, or serve only to quantize activations.
 _REDUNDANT = ("inv_freq", "lm_head.weight", "weight_shape", "input_scale", "input_zero_point")
+_WRAPPER = re.compile(r"^(model\.)?language_model\.")
+_TOWER = re.compile(
+    r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector"
+    r"|mm_projector)\."
+)
 
 
 class Weights(Protocol):
@@ -41,6 +49,25 @@ class Weights(Protocol):
         """A part of a layer's weight, quantized if it is stored so."""
         part = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
         return self.read(f"{name}.weight", shape, part)
+
+    def expert(
+        self,
+        name: str,
+        index: int,
+        shape: tuple[int, int, int],  # experts, outputs, inputs
+        transposed: bool,  # whether floats are stored as [experts, inputs, outputs]
+        rows: range,
+        columns: range,
+    ) -> Weight:
+        """`matrix`, for one expert of the stack `name`."""
+        part = [slice(each.start, each.stop) for each in (range(index, index + 1), rows, columns)]
+        if transposed:
+            return self.read(name, (shape[0], shape[2], shape[1]), (part[0], part[2], part[1]))[0].T
+        return self.read(name, shape, tuple(part))[0]
+
+    def find_lm_head(self, is_tied: bool) -> str:
+        """The name of the module whose weight gives the logits."""
+        return EMBEDDING if is_tied else "lm_head"
 
     def is_quantized(self, name: str) -> bool:
         return any(f"{name}.weight_scale{suffix}" in self for suffix in ("", "_inv"))
@@ -64,7 +91,7 @@ class Checkpoint(Weights):
     ) -> None:
         self._folder = folder
         self._scheme = scheme
-        self._places: dict[str, Path | Tensor] = {}  # by name
+        self._places: dict[str, tuple[Path, str] | Tensor] = {}  # by name
         for path in _list_files(folder, hub.HEAD_FILES if is_head else ()):
             self._places |= _read_names(path) if path.suffix == ".safetensors" else _unpickle(path)
         self._unread = {name for name in self._places if not name.endswith(_REDUNDANT)}
@@ -155,7 +182,7 @@ class Checkpoint(Weights):
         if isinstance(place, Tensor):
             stored = _Stored(place.shape, _DTYPE_NAMES.get(place.dtype, str(place.dtype)), place)
         else:
-            data = _open(place).get_slice(name)
+            data = _open(place[0]).get_slice(place[1])
             stored = _Stored(tuple(data.get_shape()), data.get_dtype(), data)
         if stored.dtype not in dtypes:
             raise ConfigError(
@@ -181,7 +208,8 @@ def _list_files(folder: Path, alternatives: tuple[str, ...] = ()) -> list[Path]:
 def peek_names(folder: Path) -> list[str]:
     """The tensors' names, if they can be known before the weights are downloaded."""
     files = folder.glob("model*.safetensors")
-    return list(_read_index(folder) or (name for path in files for name in _read_names(path)))
+    indexed = _name_text_tensors(_read_index(folder))
+    return list(indexed or (name for path in files for name in _read_names(path)))
 
 
 def _read_index(folder: Path) -> dict[str, str]:
@@ -192,9 +220,15 @@ def _read_index(folder: Path) -> dict[str, str]:
         raise ConfigError(f"cannot read the weight_map of {index}: {error!r}") from None
 
 
-def _read_names(path: Path) -> dict[str, Path]:
+def _read_names(path: Path) -> dict[str, tuple[Path, str]]:
+    """The file and the stored name of each tensor of the text model."""
     with _open(path) as file:
-        return dict.fromkeys(file.keys(), path)
+        return {name: (path, stored) for name, stored in _name_text_tensors(file.keys()).items()}
+
+
+def _name_text_tensors(stored_names: Iterable[str]) -> dict[str, str]:
+    """The stored names, by those that they would have without a vision or audio wrapper."""
+    return {_WRAPPER.sub(r"\1", name): name for name in stored_names if not _TOWER.match(name)}
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:

@@ -8,13 +8,18 @@ from specray.errors import ConfigError
 from specray.models import hub
 from specray.models.families import FAMILIES
 from specray.models.family import Family
-from specray.models.spec import ModelSpec, Source
+from specray.models.schemes import find_quantization
+from specray.models.specs.model import ModelSpec, Source
+
+_WRAPPER_KEYS = ("quantization_config", "tie_word_embeddings")  # these hold for its text model
 
 
 def read_spec(name: str, folder: Path) -> ModelSpec:
     try:
         source = Source(name, hub.revision_of(name, folder))
-        return parse_spec(source, read_json(folder / "config.json"))
+        raw, beside = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+        quantization = find_quantization(raw, read_json(beside) if beside.exists() else None)
+        return parse_spec(source, raw | {"quantization_config": quantization})
     except Exception as error:  # transformers raises many kinds for a bad value
         raise ConfigError(f"cannot serve {name}: {error}") from None
 
@@ -30,16 +35,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_spec(source: Source, raw: dict[str, Any]) -> ModelSpec:
-    family = _find_family(raw.get("model_type"), raw.get("architectures"))
+    family, raw = _find_family(raw)
     return family.read_spec(source, family.read_config(raw))
 
 
-def _find_family(model_type: object, architectures: list[str] | None) -> Family:
-    for family in FAMILIES.values():
-        is_named = not architectures or family.architecture in architectures
-        if family.model_type == model_type and is_named:
-            return family
+def _find_family(raw: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """The family, and the part of the config that it reads."""
+    names = raw.get("architectures") or ()
+    family = FAMILIES.get(str(raw.get("model_type")))
+    if family and (not names or family.architecture in names):
+        return family, raw
+    text = raw.get("text_config") or {}
+    family = FAMILIES.get(str(text.get("model_type")))
+    if family and set(names) & set(family.wrappers):
+        return family, text | {key: raw[key] for key in _WRAPPER_KEYS if raw.get(key) is not None}
     raise ConfigError(
-        f"the architecture {architectures or ''} of model_type {model_type!r} is not "
+        f"the architecture {names or ''} of model_type {raw.get('model_type')!r} is not "
         f"supported, only {', '.join(family.architecture for family in FAMILIES.values())}"
     )

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from specray.errors import ConfigError
-from specray.models.spec import DenseSpec, GqaSpec, RopeSpec
+from specray.models.specs.gqa import GqaSpec, RopeSpec
+from specray.models.specs.mlps import DenseSpec
 
 # `dynamic` and `longrope` change their table as the context grows, which a KV cache cannot follow.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")

@@ -10,7 +10,7 @@ from specray.models.decoder import Decoder
 from specray.models.layer import Layer, MtpLayer
 from specray.models.schemes import read_scheme
 from specray.models.sharding import ShardLoader
-from specray.models.spec import LayerSpec, ModelSpec, Source
+from specray.models.specs.model import LayerSpec, ModelSpec, Source
 
 
 class Family(ABC):
@@ -21,6 +21,7 @@ class Family(ABC):
 
     architecture: str  # as config.json names it
     model_type: str
+    wrappers: tuple[str, ...] = ()  # architectures that add vision or audio towers to it
 
     def read_config(self, raw: dict[str, Any]) -> Any:
         """transformers' config for the content of config.json, which fills in the defaults."""
@@ -49,7 +50,7 @@ class Family(ABC):
     def read_layers(self, config: Any) -> Sequence[LayerSpec]: ...
 
     def load_model(self, loader: ShardLoader) -> Model:
-        embedding, lm_head = loader.embedding_and_lm_head("model.embed_tokens")
+        embedding, lm_head = loader.embedding_and_lm_head()
         layers = [
             self.load_layer(loader, f"model.layers.{index}", layer.mixer, layer.mlp)
             for index, layer in enumerate(loader.spec.layers)

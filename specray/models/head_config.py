@@ -8,7 +8,8 @@ from specray.errors import ConfigError
 from specray.models import hub
 from specray.models.checkpoint import peek_names
 from specray.models.config import parse_spec, read_json
-from specray.models.spec import EagleSpec, HeadSpec, MedusaSpec, ModelSpec, MtpSpec, Source
+from specray.models.specs.heads import EagleSpec, HeadSpec, MedusaSpec, MtpSpec
+from specray.models.specs.model import ModelSpec, Source
 
 
 def read_head(name: str, folder: Path, target: ModelSpec) -> HeadSpec | None:
@@ -34,7 +35,7 @@ def find_mtp(target: ModelSpec) -> MtpSpec | None:
     """
     if not target.mtp_prefixes or not target.mtp_layer:
         return None
-    names = peek_names(hub.fetch_metadata(target.name, target.revision))
+    names = peek_names(hub.fetch_metadata(target.name, target.revision, target.download_dir))
     if names and not any(name.startswith(target.mtp_prefixes[0]) for name in names):
         return None
     size = target.mtp_layer.count_parameters(target.hidden_size) + 2 * target.hidden_size**2

@@ -7,14 +7,15 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specray.errors import ConfigError
-from specray.models.spec import HeadSpec, Source
+from specray.models.specs.heads import HeadSpec
+from specray.models.specs.model import Source
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 HEAD_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 
 
-def fetch_metadata(name: str, revision: str | None = None) -> Path:
+def fetch_metadata(name: str, revision: str | None = None, download_dir: str | None = None) -> Path:
     """The folder with the model's config and tokenizer."""
     with disable_progress_bars():
         return _fetch(name, revision, _METADATA)

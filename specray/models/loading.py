@@ -5,7 +5,7 @@ from specray.models.checkpoint import Weights
 from specray.models.families import FAMILIES
 from specray.models.parallel import Group
 from specray.models.sharding import ShardLoader
-from specray.models.spec import ModelSpec
+from specray.models.specs.model import ModelSpec
 from specray_kernels import Ops
 
 

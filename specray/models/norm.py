@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from specray_kernels import Ops
@@ -11,11 +10,11 @@ from specray_kernels import Ops
 @dataclass(frozen=True, slots=True)
 class RmsNorm:
     ops: Ops
-    weight: Tensor
+    weight: Tensor  # float32
     eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.add_and_norm(x, torch.zeros_like(x))
+        return self.ops.rms_norm(x, self.weight, self.eps)
 
     def add_and_norm(self, x: Tensor, residual: Tensor) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of the sum."""

@@ -3,22 +3,21 @@
 Checkpoints that are published in a quantized form are the subject of schemes.py.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from specray.models.checkpoint import Weights
 from specray.models.parallel import Group
 from specray_kernels import Weight
-from specray_kernels.quantized import choose_grouping, quantize
+from specray_kernels.quantized import choose_grouping, quantize, widen
 
 _OUTLIER_RATIO = 6  # to the median gain; in ordinary layers, the largest ratio is below 5
 
 
 def read_quantized(
-    weights: Weights,
-    name: str,
-    shape: tuple[int, int],
-    rows: range,
+    read: Callable[[range], Weight],  # some columns of the wanted rows
+    num_columns: int,
     columns: range,
     format: str,
     device: torch.device,
@@ -27,11 +26,10 @@ def read_quantized(
 
     It reads whole groups of columns, so that a weight is rounded alike on any number of ranks.
     """
-    grouping = choose_grouping(format, shape[1])
+    grouping = choose_grouping(format, num_columns)
     first = columns.start - columns.start % grouping.size
-    end = min(columns.stop + -columns.stop % grouping.size, shape[1])
-    part = slice(rows.start, rows.stop), slice(first, end)
-    weight = weights.read(f"{name}.weight", shape, part).to(device)
+    end = min(columns.stop + -columns.stop % grouping.size, num_columns)
+    weight = widen(read(range(first, end))).to(device)
     return quantize(weight, grouping).narrow(columns.start - first, len(columns))
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specray.models.spec import RopeSpec
+from specray.models.specs.gqa import RopeSpec
 
 
 def make_cos_sin(rope: RopeSpec, head_dim: int, num_positions: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specray.errors import ConfigError
-from specray.models.spec import Scheme
+from specray.models.specs.model import Scheme
 from specray_kernels.quantized import (
     BITS,
     GROUP_UNIT,
@@ -19,6 +19,13 @@ from specray_kernels.quantized import (
 
 _FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+
+
+def find_quantization(
+    config: dict[str, Any], hf_quant_config: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    """What `read_scheme` reads, from config.json or from the file beside it."""
+    return config.get("quantization_config")
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme:

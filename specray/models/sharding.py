@@ -1,17 +1,19 @@
 """Cuts one rank's shards out of a checkpoint's tensors, and packs them for the kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from specray.models.checkpoint import Weights
+from specray.models.checkpoint import EMBEDDING, Weights
 from specray.models.norm import RmsNorm
 from specray.models.parallel import Group
 from specray.models.quantization import has_outlier_neuron, read_quantized, sensitive_format
 from specray.models.rope import make_cos_sin
-from specray.models.spec import ModelSpec, RopeSpec
+from specray.models.specs.gqa import RopeSpec
+from specray.models.specs.model import ModelSpec
 from specray_kernels import Matrix, Ops, Weight
 from specray_kernels.quantized import join, widen
 
@@ -53,7 +55,7 @@ class ShardLoader:
         self.group = group
         self._max_model_len = max_model_len
         self._format = quantization
-        self._hidden = Shard.whole(spec.hidden_size)
+        self.hidden = Shard.whole(spec.hidden_size)
         self._cos_sin: dict[tuple[RopeSpec, int], Tensor] = {}
 
     def shard(self, total: int) -> Shard:
@@ -62,24 +64,30 @@ class ShardLoader:
 
     def embedding(self, name: str) -> Matrix:
         """Split by token. Padding rows are left out, so their ids can never be sampled."""
-        return self.ops.pack(widen(self._read(name, self._vocabulary(), self._hidden, None)))
+        return self.ops.pack(widen(self._read(name, self._vocabulary(), self.hidden, None)))
 
     def lm_head(self, name: str, vocab_size: int | None = None) -> Matrix:
         """Split by token. `vocab_size` is for a vocabulary that is not the model's."""
         rows = self.shard(vocab_size) if vocab_size else self._vocabulary()
-        return self.ops.pack(self._read(name, rows, self._hidden, sensitive_format(self._format)))
+        return self.ops.pack(self._read(name, rows, self.hidden, sensitive_format(self._format)))
 
-    def embedding_and_lm_head(self, name: str) -> tuple[Matrix, Matrix]:
+    def embedding_and_lm_head(self) -> tuple[Matrix, Matrix]:
         """Tied ones are one matrix, unless the LM head is quantized: embeddings never are."""
-        embedding = self.embedding(name)
-        if self.spec.tied_embeddings and not self._format:
-            return embedding, embedding
-        return embedding, self.lm_head(self.spec.lm_head_name)
+        embedding = self.embedding(EMBEDDING)
+        name = self.weights.find_lm_head(self.spec.tied_embeddings)
+        return embedding, embedding if name == EMBEDDING and not self._format else self.lm_head(
+            name
+        )
 
-    def norm(self, name: str, size: int | None = None) -> RmsNorm:
-        weight = self.weights.read(f"{name}.weight", (size or self.spec.hidden_size,))
-        weight = weight.to(self.ops.device, self.ops.activation_dtype, copy=True)
-        return RmsNorm(self.ops, weight, self.spec.eps)
+    def vector(self, name: str, shard: Shard) -> Tensor:
+        """A part of a tensor of one dimension, in float32 and on the device."""
+        part = slice(shard.own.start, shard.own.stop)
+        values = self.weights.read(name, (shard.total,), (part,), torch.float32)
+        return values.to(self.ops.device, copy=True)
+
+    def norm(self, name: str, size: int | None = None, eps: float | None = None) -> RmsNorm:
+        weight = self.vector(f"{name}.weight", Shard.whole(size or self.spec.hidden_size))
+        return RmsNorm(self.ops, weight + self.spec.norm_offset, eps or self.spec.eps)
 
     def cos_sin(self, rope: RopeSpec, head_dim: int) -> Tensor:
         """Layers with the same rope share one table."""
@@ -90,12 +98,8 @@ class ShardLoader:
 
     def replicated(self, name: str, num_inputs: int, has_bias: bool = False) -> Matrix:
         """A projection to the hidden size, of which every rank has all."""
-        weight = self._read(name, self._hidden, Shard.whole(num_inputs), self._format)
-        return self.ops.pack(weight, self._bias(name, self._hidden) if has_bias else None)
-
-    def router(self, name: str, num_experts: int) -> Matrix:
-        """Every rank has all of it, and it is never quantized at load."""
-        return self.ops.pack(self._read(name, Shard.whole(num_experts), self._hidden, None))
+        weight = self._read(name, self.hidden, Shard.whole(num_inputs), self._format)
+        return self.ops.pack(weight, self.bias(name, self.hidden) if has_bias else None)
 
     def column_parallel(
         self,
@@ -105,9 +109,11 @@ class ShardLoader:
         order: Tensor | None = None,  # a permutation of the merged outputs
     ) -> Matrix:
         """Projections of one input, split by output, and merged so that one product serves all."""
-        weight, bias = self._merge(outputs, num_inputs), None
+        inputs = Shard.whole(num_inputs or self.spec.hidden_size)
+        weights = [self.read(name, shard, inputs) for name, shard in outputs.items()]
+        weight, bias = join(weights, torch.cat), None
         if has_bias:
-            bias = torch.cat([self._bias(name, shard) for name, shard in outputs.items()])
+            bias = torch.cat([self.bias(name, shard) for name, shard in outputs.items()])
         if order is not None:
             weight, bias = weight[order], None if bias is None else bias[order]
         return self.ops.pack(weight, bias)
@@ -122,37 +128,45 @@ class ShardLoader:
         """A projection to the hidden size, split by input. The ranks' products must be summed."""
         format = self._format
         if gate_and_up and format != sensitive_format(format):
-            gate, up = (widen(self._read(x, inputs, self._hidden, None)) for x in gate_and_up)
+            gate, up = (widen(self._read(x, inputs, self.hidden, None)) for x in gate_and_up)
             if has_outlier_neuron(gate, up, inputs.total, self.group, self.ops.device):
                 format = sensitive_format(format)
-        weight = self._read(name, self._hidden, inputs, format)
+        weight = self._read(name, self.hidden, inputs, format)
         # Every rank reads the bias, so that none reports it as unread, but only one adds it.
-        bias = self._bias(name, self._hidden) if has_bias else None
+        bias = self.bias(name, self.hidden) if has_bias else None
         return self.ops.pack(weight, bias if self.group.rank == 0 else None)
 
-    def column_parallel_experts(self, outputs: Sequence[Mapping[str, Shard]]) -> Matrix:
-        """`column_parallel` for each expert, stacked."""
-        return self.ops.pack(join([self._merge(each) for each in outputs], torch.stack))
+    def read(self, name: str, outputs: Shard, inputs: Shard, quantize: bool = True) -> Weight:
+        """A part of a module's weight, not yet packed. `quantize` allows rounding it at load."""
+        return self._read(name, outputs, inputs, self._format if quantize else None)
 
-    def row_parallel_experts(self, names: Sequence[str], inputs: Shard) -> Matrix:
-        """`row_parallel` for each expert, stacked."""
-        weights = [self._read(name, self._hidden, inputs, self._format) for name in names]
-        return self.ops.pack(join(weights, torch.stack))
+    def read_expert(
+        self,
+        name: str,  # of a tensor [experts, outputs, inputs]
+        index: int,
+        num_experts: int,
+        outputs: Shard,
+        inputs: Shard,
+        transposed: bool = False,  # whether floats are stored as [experts, inputs, outputs]
+    ) -> Weight:
+        """`read`, for one expert of a stack."""
+        shape = num_experts, outputs.total, inputs.total
+        read = partial(self.weights.expert, name, index, shape, transposed, outputs.own)
+        return self._read_columns(read, name, inputs, self._format)
+
+    def bias(self, name: str, outputs: Shard) -> Tensor:
+        return self.vector(f"{name}.bias", outputs)
 
     def _vocabulary(self) -> Shard:
         return Shard(self.spec.num_embeddings, self.group.share(self.spec.vocab_size))
 
-    def _merge(self, outputs: Mapping[str, Shard], num_inputs: int | None = None) -> Weight:
-        inputs = Shard.whole(num_inputs or self.spec.hidden_size)
-        weights = [self._read(name, shard, inputs, self._format) for name, shard in outputs.items()]
-        return join(weights, torch.cat)
-
     def _read(self, name: str, outputs: Shard, inputs: Shard, format: str | None) -> Weight:
-        part = (outputs.total, inputs.total), outputs.own, inputs.own
-        if not format or self.weights.is_quantized(name):
-            return self.weights.matrix(name, *part)
-        return read_quantized(self.weights, name, *part, format, self.ops.device)
+        read = partial(self.weights.matrix, name, (outputs.total, inputs.total), outputs.own)
+        return self._read_columns(read, name, inputs, format)
 
-    def _bias(self, name: str, outputs: Shard) -> Tensor:
-        part = slice(outputs.own.start, outputs.own.stop)
-        return self.weights.read(f"{name}.bias", (outputs.total,), (part,))
+    def _read_columns(
+        self, read: Callable[[range], Weight], name: str, inputs: Shard, format: str | None
+    ) -> Weight:
+        if not format or self.weights.is_quantized(name):
+            return read(inputs.own)
+        return read_quantized(read, inputs.total, inputs.own, format, self.ops.device)

@@ -30,7 +30,7 @@ class RecurrentCache(NamedTuple):
     """A state of a fixed size for each request, on one rank. It starts as zeros."""
 
     state_size: int  # float32 values
-    input_size: int  # float32 values that a pass keeps for each token, until they are committed
+    input_size: int  # activations that a pass keeps for each token, until they are committed
 
     @property
     def group(self) -> int:

@@ -54,8 +54,9 @@ class Teacher(LLM):
         """With its padding rows, which a saved head has too."""
         spec = self.spec
         weights = Checkpoint(hub.fetch_weights(spec, quiet=True), scheme=spec.scheme)
+        name = weights.find_lm_head(spec.tied_embeddings)
         shape = spec.num_embeddings, spec.hidden_size
-        weight = weights.matrix(spec.lm_head_name, shape, range(shape[0]), range(shape[1]))
+        weight = weights.matrix(name, shape, range(shape[0]), range(shape[1]))
         return widen(weight).to(self._runner.model.ops.device, weights.dtype)
 
     @torch.inference_mode()

@@ -75,4 +75,5 @@ class Caches:
         states = torch.empty(num_blocks + 1, spec.state_size, device=device)
         states[0] = states[-1] = 0
         num_inputs = max(limits.max_num_batched_tokens, GRAPH_BUCKETS[-1])
-        return RecurrentBuffers(states, torch.empty(num_inputs, spec.input_size, device=device))
+        inputs = torch.empty(num_inputs, spec.input_size, dtype=self._dtype, device=device)
+        return RecurrentBuffers(states, inputs)

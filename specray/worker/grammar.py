@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specray.errors import InvalidRequestError
-from specray.models.spec import ModelSpec
+from specray.models.specs.model import ModelSpec
 from specray.protocol.drafts import Draft
 
 if TYPE_CHECKING:  # only a request with a grammar loads llguidance

@@ -60,7 +60,7 @@ class Runner:
         self.num_blocks = num_blocks
         self.caches.allocate(num_blocks)
         if use_graphs is None:
-            use_graphs = model.ops.capturable and model.group.capturable
+            use_graphs = model.ops.capturable and model.group.capturable and model.spec.is_native
         self._graphs = {}
         if use_graphs:
             num_seqs, vocab_size = settings.max_num_seqs, model.spec.vocab_size

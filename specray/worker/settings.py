@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from specray.models.spec import HeadSpec, ModelSpec
+from specray.models.specs.heads import HeadSpec
+from specray.models.specs.model import ModelSpec
 from specray.protocol.caches import Limits
 
 GRAPH_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from benchmarks.synthetic import LLAMA_8B, LLAMA_70B, make_runner, vary
-from specray.models.spec import MtpSpec
+from specray.models.specs.heads import MtpSpec
 from specray.protocol.drafts import Draft, DraftOrder
 from specray.protocol.jobs import Sampling
 from specray.protocol.plans import Admission, Chunk, DraftPlan, Plan

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from specray_kernels import select_ops
-from tests.support.attention import make_batch, make_heads
+from tests.support.attention import make_batch, make_heads, make_rope
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -41,7 +41,7 @@ def test_a_row_has_the_same_product_in_any_batch(cpu_ops, dtype):
 def test_a_token_attends_alike_alone_and_inside_a_draft(cpu_ops, shape):
     heads = make_heads(*shape)
     qkv, cache, ragged = make_batch(heads, [(29, 21)], 16)
-    cpu_ops.rope_store(qkv, heads, cache, ragged)
+    cpu_ops.rope_store(qkv, heads, make_rope(heads.head_dim), cache, ragged)
     together = cpu_ops.attention(qkv, heads, cache, ragged)
     for i in range(21):
         starts, length = torch.tensor([0, 1]).int(), torch.tensor([30 + i]).int()

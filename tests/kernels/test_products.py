@@ -1,4 +1,6 @@
-"""Products by quantized weights and by experts."""
+"""Products by quantized weights, and by stacks of weights."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,17 +12,10 @@ from specray_kernels.quantized import (
     Grouping,
     Quantized,
     choose_grouping,
-    join,
     quantize,
     widen,
 )
-
-
-def make_weight(format, num_outputs, num_inputs, num_unused=0):
-    weight = torch.randn(num_outputs, num_unused + num_inputs)
-    if not format:
-        return weight[:, num_unused:]
-    return quantize(weight, choose_grouping(format, num_inputs)).narrow(num_unused, num_inputs)
+from tests.support.weights import make_weight
 
 
 @pytest.mark.parametrize(("format", "error"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.08)])
@@ -59,10 +54,13 @@ def test_every_finite_fp8_is_widened_exactly(ops):
     assert torch.equal(ops.logits(torch.eye(16), matrix), codes.view(torch.float8_e4m3fn).float().T)
 
 
-@pytest.mark.parametrize(("format", "bits"), [("int8", 8.25), ("fp8", 8.25), ("int4", 5)])
+@pytest.mark.parametrize(
+    ("format", "bits"),
+    [("int8", 8.25), ("fp8", 8.25), ("int4", 5), ("mxfp4", 4.25), ("nvfp4", 4.625)],
+)
 def test_weights_stay_packed(ops, format, bits):
     matrix = ops.pack(make_weight(format, 64, 256))
-    parts = [part for part in (matrix.data, matrix.headers) if part is not None]
+    parts = [part for part in (matrix.data, matrix.headers, matrix.factors) if part is not None]
     assert 8 * sum(part.nbytes for part in parts) == bits * 64 * 256
 
 
@@ -74,17 +72,18 @@ def test_a_row_has_the_same_quantized_product_in_any_batch(cpu_ops, format):
         assert torch.equal(torch.cat([cpu_ops.linear(p, matrix) for p in x.split(size)]), whole)
 
 
-@pytest.mark.parametrize("format", [None, *BITS])
-@pytest.mark.parametrize("counts", [(0, 1, 0, 0), (16, 0, 17, 3), (150, 1, 0, 64)])
-def test_each_row_is_multiplied_by_its_own_expert(ops, format, counts):
-    experts = [make_weight(format, 40, 70, 3) for _ in counts]
-    x, starts = torch.randn(sum(counts), 70), torch.tensor([0, *counts]).cumsum(0).int()
-    expected = [
-        rows.double() @ widen(w).double().T
-        for rows, w in zip(x.split(counts), experts, strict=True)
-    ]
-    result = ops.grouped_linear(x, ops.pack(join(experts, torch.stack)), starts)
-    assert_close(result, torch.cat(expected).float(), atol=3e-3, rtol=0)
+def test_columns_may_be_stored_in_another_order_and_filled_up(ops):
+    order = torch.cat([torch.randperm(50), torch.zeros(14)]).int()
+    weight = replace(make_weight("int4", 20, 64), input_order=order)
+    x = torch.randn(3, 50)
+    assert_close(ops.linear(x, ops.pack(weight)), x @ widen(weight).T, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("num_rows", [1, 9])
+def test_each_head_is_multiplied_by_its_own_weight(any_ops, num_rows):
+    x, weights = torch.randn(num_rows, 3, 30)[:, :, :20], torch.randn(3, 40, 20)
+    expected = torch.einsum("thi,hoi->tho", x.double(), weights.double()).float()
+    assert_close(any_ops.linear_by_head(x, any_ops.pack(weights)), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("format", [None, *BITS])

@@ -7,36 +7,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specray_kernels import MAX_DRAFT_NODES
-from specray_kernels.reference import ReferenceOps
 from tests.support.attention import (
     Span,
     make_batch,
     make_heads,
     random_parents,
+    random_spans,
     read_entries,
     slow_attention,
+    stored_batch,
 )
 
-REFERENCE = ReferenceOps()
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
-
-
-def random_spans():
-    rng = random.Random(0)
-    return [
-        Span(0, 12, random_parents(rng, 9)),  # a prompt and its draft
-        Span(30, 4, (-1, 0, 1)),  # a chain
-        Span(50, 64, random_parents(rng, MAX_DRAFT_NODES)),
-        Span(150, 5, random_parents(rng, 40)),  # the other nodes are from earlier passes
-        Span(40, 3),
-    ]
-
-
-def stored_batch(heads, spans, block_size, padding=0):
-    qkv, cache, ragged = make_batch(heads, spans, block_size, padding)
-    REFERENCE.rope_store(qkv, heads, cache, ragged)
-    return qkv, cache, ragged
 
 
 @pytest.mark.parametrize(
@@ -49,6 +31,23 @@ def test_a_node_sees_its_context_and_ancestors_within_the_window(
     qkv, cache, ragged = stored_batch(heads, spans := random_spans(), block_size, padding=1)
     expected = slow_attention(qkv, heads, cache, ragged, spans)
     assert_close(any_ops.attention(qkv, heads, cache, ragged)[:-1], expected, **CLOSE)
+
+
+@pytest.mark.parametrize("padding", [0, 8], ids=["split", "whole"])
+@pytest.mark.parametrize("feature", ["scale", "soft cap", "sinks"])
+def test_scores_may_be_scaled_or_capped_and_share_their_softmax_with_sinks(
+    any_ops, feature, padding
+):
+    settings = {
+        "scale": {"scale": 0.6},
+        "soft cap": {"soft_cap": 0.8},
+        "sinks": {"sinks": torch.tensor([-3.0, 0, 4, 60])},
+    }
+    heads, spans = make_heads(4, 2, 16, **settings[feature]), [Span(290, 4, (-1, -1, 1))]
+    qkv, cache, ragged = stored_batch(heads, spans, 16, padding)
+    queries = qkv[:, :64].contiguous()
+    expected = slow_attention(queries, heads, cache, ragged, spans)
+    assert_close(any_ops.attention(queries, heads, cache, ragged)[:4], expected, **CLOSE)
 
 
 def test_a_draft_may_straddle_two_parts_of_a_split_context(any_ops):

@@ -13,7 +13,7 @@ from benchmarks.synthetic import TINY, make_runner, vary
 from specray.assembly import build_engine
 from specray.engine.sizing import CacheSize
 from specray.models.parallel import Group
-from specray.models.spec import MtpSpec
+from specray.models.specs.heads import MtpSpec
 from specray.protocol.caches import MemoryReport
 from specray.protocol.drafts import Draft
 from specray.protocol.executor import InlineExecutor
@@ -25,7 +25,7 @@ from specray.worker.batch import Segments
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.target import Target
 from specray_kernels.reference import ReferenceOps
-from tests.support.attention import make_batch, make_heads
+from tests.support.attention import make_batch, make_heads, make_rope
 from tests.support.backends import OnDevice, triton_ops
 from tests.support.costs import roofline
 
@@ -139,7 +139,7 @@ def test_one_padded_graph_serves_any_mix_of_lengths(device):
 def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multiprocessors):
     if (device, dtype) == ("cpu", torch.bfloat16):
         pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
-    heads = make_heads(8, 2, 128)
+    heads, rope = make_heads(8, 2, 128), make_rope(128)
     qkv, cache, ragged = make_batch(heads, [(640, 5), (127, 1), (0, 40)], 16)
     qkv, cache = qkv.to(dtype), cache.to(dtype)
     ops = triton_ops(device, dtype)
@@ -147,7 +147,7 @@ def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multi
     results = []
     for each in (OnDevice(ops), ReferenceOps("cpu", dtype)):
         own_qkv, own_cache = qkv.clone(), cache.clone()
-        each.rope_store(own_qkv, heads, own_cache, ragged)
+        each.rope_store(own_qkv, heads, rope, own_cache, ragged)
         results.append(each.attention(own_qkv, heads, own_cache, ragged))
     assert_close(*results, atol=4 * torch.finfo(dtype).eps, rtol=4 * torch.finfo(dtype).eps)
 

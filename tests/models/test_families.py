@@ -16,20 +16,19 @@ from specray.models.checkpoint import Checkpoint
 from specray.models.config import read_spec
 from specray.models.loading import build_model
 from specray.models.parallel import Group
-from specray.models.spec import MtpSpec
+from specray.models.specs.heads import MtpSpec
 from specray.protocol.caches import PagedCache
 from specray_kernels.reference import ReferenceOps
+from tests.support.conformance import check_ranks, check_serving
 from tests.support.logits import (
     Chunk,
-    all_logits,
     allocate,
     load_model,
     make_pass,
-    on_thread_ranks,
     tiny_spec,
 )
 from tests.support.ranks import on_ranks as on_gloo_ranks
-from tests.support.tiny import GLM, QWEN3_MOE, load_oracle, save_model
+from tests.support.tiny import GLM, QWEN3_MOE, save_model
 
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
@@ -58,22 +57,14 @@ VARIANTS = {
 }
 
 
-def check_ranks(spec, sizes, tolerance=1e-4, ops=None, on_ranks=on_thread_ranks):
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(spec.vocab_size, (38,), generator=generator).tolist()
-    expected = load_oracle(spec.name)(torch.tensor([tokens])).logits[0, :, : spec.vocab_size]
-
-    def run(group):
-        return all_logits(load_model(spec, group, ops=ops), tokens)
-
-    for size in sizes:
-        for logits in on_ranks(size, run):
-            assert_close(logits, expected, atol=tolerance, rtol=0)
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_matches_transformers_on_one_to_four_ranks(tmp_path, variant):
     check_ranks(tiny_spec(save_model(tmp_path, **VARIANTS[variant])), [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("variant", ["qwen2, one sliding layer", "glm-4.5"])
+def test_speculation_preemption_and_prefix_hits_change_no_bit(tmp_path, variant):
+    check_serving(save_model(tmp_path, **VARIANTS[variant]), num_ranks=2)
 
 
 def test_ranks_that_talk_over_gloo_match_transformers(tiny):

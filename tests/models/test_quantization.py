@@ -15,7 +15,7 @@ from specray import LLM, SamplingParams, SpeculationParams
 from specray.config import DEFAULT_DRAFT_MODEL, EngineConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
-from specray_kernels.quantized import BITS, choose_grouping, quantize
+from specray_kernels.quantized import choose_grouping, quantize
 from tests.support.logits import all_logits, load_model, on_thread_ranks, tiny_spec
 from tests.support.tiny import GLM, QWEN3_MOE, VOCAB_SIZE, edit_json, load_oracle, save_model
 
@@ -44,7 +44,7 @@ def check_logits(oracle, folder, tolerance=5e-3, quantization=None):
             assert_close(logits, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize("variant", [WIDE, GLM], ids=["llama", "glm"])
 def test_at_load_any_number_of_ranks_runs_the_same_rounded_weights(tmp_path, format, variant):
     oracle = load_oracle(save_model(tmp_path, **variant))
@@ -145,7 +145,7 @@ def test_other_schemes_are_refused_by_name(tmp_path, top, group, named):
         LLM(tmp_path)
 
 
-@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
 def test_speculation_gives_a_quantized_targets_own_tokens(tmp_path, format):
     folder = save_model(tmp_path, **GLM)
     llm = LLM(folder, speculative_model=folder, quantization=format, num_speculative_tokens=4)

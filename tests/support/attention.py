@@ -1,11 +1,13 @@
 """Inputs for the attention ops, and a slow oracle."""
 
+import random
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from specray_kernels import AttentionParams, Ragged
+from specray_kernels import MAX_DRAFT_NODES, AttentionParams, Ragged, RopeParams
+from specray_kernels.reference import ReferenceOps
 
 
 class Span(NamedTuple):
@@ -38,11 +40,26 @@ def random_parents(rng, num_nodes, most_back=4):
     return tuple(rng.randrange(max(-1, node - most_back), node) for node in range(num_nodes))
 
 
-def make_heads(num_heads, num_kv_heads, head_dim, window=0, qk_norm=False, max_positions=700):
+def random_spans():
+    rng = random.Random(0)
+    return [
+        Span(0, 12, random_parents(rng, 9)),  # a prompt and its draft
+        Span(30, 4, (-1, 0, 1)),  # a chain
+        Span(50, 64, random_parents(rng, MAX_DRAFT_NODES)),
+        Span(150, 5, random_parents(rng, 40)),  # the other nodes are from earlier passes
+        Span(40, 3),
+    ]
+
+
+def make_heads(num_heads, num_kv_heads, head_dim, window=0, **others):
+    others.setdefault("scale", head_dim**-0.5)
+    return AttentionParams(num_heads, num_kv_heads, head_dim, window=window, **others)
+
+
+def make_rope(head_dim, qk_norm=False, value_norm=False, max_positions=700):
     angles = torch.rand(max_positions, head_dim // 2) * 6
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-    norm = torch.rand(2, head_dim) + 0.5 if qk_norm else None
-    return AttentionParams(num_heads, num_kv_heads, head_dim, window, cos_sin, norm, 1e-5)
+    return RopeParams(cos_sin, torch.rand(2, head_dim) + 0.5 if qk_norm else None, value_norm, 1e-5)
 
 
 def make_batch(heads, spans, block_size, padding=0):
@@ -85,6 +102,13 @@ def make_batch(heads, spans, block_size, padding=0):
     return torch.randn(len(tokens), width), cache, ragged
 
 
+def stored_batch(heads, spans, block_size, padding=0):
+    """`make_batch`, with the new tokens in the cache too."""
+    qkv, cache, ragged = make_batch(heads, spans, block_size, padding)
+    ReferenceOps().rope_store(qkv, heads, make_rope(heads.head_dim), cache, ragged)
+    return qkv, cache, ragged
+
+
 def read_entries(cache, ragged, request, entries):
     """[entries, 2, num_kv_heads, head_dim]"""
     entries, block_size = torch.tensor(entries, dtype=torch.int64), cache.shape[3]
@@ -92,15 +116,22 @@ def read_entries(cache, ragged, request, entries):
     return cache[:, blocks, :, entries % block_size]
 
 
-def slow_attention(qkv, heads, cache, ragged, spans):
-    """Each real token's attention over its own path, in float64."""
-    queries = qkv.double().unflatten(1, (-1, heads.head_dim))[:, : heads.num_heads]
+def slow_attention(qkv, heads, cache, ragged, spans, chosen=None):
+    """Each real token's attention over its own path, or its `chosen` entries, in float64."""
+    queries = (
+        qkv[:, : heads.num_heads * heads.head_dim].double().unflatten(1, (heads.num_heads, -1))
+    )
     group, rows = heads.num_heads // heads.num_kv_heads, []
     for request, span in enumerate(spans):
         for path in Span(*span).paths():
             seen = path[heads.first_position :][-heads.window :]  # -0 keeps all
-            entries = read_entries(cache, ragged, request, seen).double()
-            keys, values = entries.repeat_interleave(group, dim=2).unbind(1)
-            scores = (keys * queries[len(rows)]).sum(2, keepdim=True) / heads.head_dim**0.5
-            rows.append((scores.softmax(0) * values).sum(0).flatten())
+            entries = read_entries(cache, ragged, request, chosen[len(rows)] if chosen else seen)
+            entries = entries.double().repeat_interleave(group, dim=2)
+            keys, values = entries[:, 0, :, : heads.head_dim], entries[:, -1, :, : heads.value_dim]
+            scores = (keys * queries[len(rows)]).sum(2, keepdim=True) * heads.scale
+            if heads.soft_cap:
+                scores = heads.soft_cap * (scores / heads.soft_cap).tanh()
+            if heads.sinks is not None:
+                scores = torch.cat([scores, heads.sinks.view(1, -1, 1)])
+            rows.append((scores.softmax(0)[: len(values)] * values).sum(0).flatten())
     return torch.stack(rows).float()

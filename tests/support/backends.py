@@ -84,4 +84,8 @@ def move(value, device):
         return type(value)(*move(_fields(value), device))
     if isinstance(value, tuple):
         return tuple(move(each, device) for each in value)
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor) or value.device.type == torch.device(device).type:
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(
+        value
+    )

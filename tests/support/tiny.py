@@ -50,6 +50,7 @@ def save_tokenizer(folder, swap=None):
 
 
 def save_model(folder, model_type="llama", seed=0, dtype=torch.float32, swap=None, **overrides):
+    """An override of `...` leaves that setting out."""
     settings = {
         "vocab_size": 256,
         "hidden_size": 48,
@@ -63,9 +64,8 @@ def save_model(folder, model_type="llama", seed=0, dtype=torch.float32, swap=Non
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **settings | overrides)
-    )
+    settings = {name: x for name, x in (settings | overrides).items() if x is not ...}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     for name, parameter in model.state_dict().items():
         # Fresh biases are 0 and norms 1, which would hide a wrong use of either.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)

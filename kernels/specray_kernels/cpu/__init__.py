@@ -6,9 +6,10 @@ from torch import Tensor
 import specray_kernels.cpu._native as native
 from specray_kernels.cpu.arena import Arena
 from specray_kernels.cpu.panels import PANEL, pack_codes, pack_floats
-from specray_kernels.interface import AttentionParams, Matrix, Ragged
+from specray_kernels.operands import AttentionParams, Matrix, Ragged, RopeParams
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
+from specray_kernels.reference.experts import one_of
 from specray_kernels.table import Acceptance, Batch, Table
 
 LEVELS = ("portable", "avx2", "avx512")
@@ -69,29 +70,36 @@ class CpuOps(ReferenceOps):
         )
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        num_rows, both = gate_up.shape
-        out = gate_up.new_empty(num_rows, both // 2)
-        native.silu_mul(self._level, out.data_ptr(), gate_up.data_ptr(), num_rows, both // 2)
-        return out
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        heads = enumerate(x.unbind(1))
+        return torch.stack([self.linear(y.contiguous(), one_of(stack, i)) for i, y in heads], 1)
 
     def rope_store(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self, qkv: Tensor, heads: AttentionParams, rope: RopeParams, cache: Tensor, ragged: Ragged
     ) -> None:
+        if rope.value_norm or not _is_plain(qkv, heads):
+            return super().rope_store(qkv, heads, rope, cache, ragged)
         native.rope_store(
             self._level,
             _layer_struct(qkv, heads, cache),
-            heads.cos_sin.data_ptr(),
-            0 if heads.qk_norm is None else heads.qk_norm.data_ptr(),
-            heads.eps,
+            rope.cos_sin.data_ptr(),
+            0 if rope.qk_norm is None else rope.qk_norm.data_ptr(),
+            rope.eps,
             ragged.positions.data_ptr(),
             ragged.slots.data_ptr(),
             qkv.shape[0],
         )
 
     def attention(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self,
+        qkv: Tensor,
+        heads: AttentionParams,
+        cache: Tensor,
+        ragged: Ragged,
+        selected: Tensor | None = None,
     ) -> Tensor:
+        if not _is_plain(qkv, heads):
+            return super().attention(qkv, heads, cache, ragged, selected)
         out = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
         native.attention(
             self._level,
@@ -159,6 +167,12 @@ class CpuOps(ReferenceOps):
         pointers = map(Tensor.data_ptr, (scores, ids, logits, temperature, keys))
         native.rank(self._level, *pointers, num_rows, width, count)
         return scores, ids
+
+
+def _is_plain(qkv: Tensor, heads: AttentionParams) -> bool:
+    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+    extras = heads.sinks is not None or heads.soft_cap or heads.latent_dim
+    return qkv.shape[1] == width and heads.scale == heads.head_dim**-0.5 and not extras
 
 
 def _layer_struct(qkv: Tensor, heads: AttentionParams, cache: Tensor) -> tuple[int, ...]:

@@ -7,8 +7,18 @@ CUDA graph.
 import torch
 from torch import Tensor
 
-from specray_kernels.gpu import accept, attention, gather, linear, penalties, rowwise, sampling
-from specray_kernels.interface import AttentionParams, Matrix, Ragged
+from specray_kernels.gpu import (
+    accept,
+    attention,
+    delta_net,
+    gather,
+    linear,
+    penalties,
+    rowwise,
+    sampling,
+)
+from specray_kernels.gpu.indexer import select_keys
+from specray_kernels.operands import AttentionParams, DeltaNetParams, IndexerParams, Matrix, Ragged
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 from specray_kernels.table import Acceptance, Batch, Table
@@ -62,6 +72,32 @@ class TritonOps(ReferenceOps):
         self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
     ) -> Tensor:
         return attention.attend(qkv, heads, cache, ragged, self._num_multiprocessors)
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        indexer: IndexerParams,
+        cache: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        return select_keys(queries, weights, indexer, cache, ragged)
+
+    def delta_net(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        net: DeltaNetParams,
+        states: Tensor,
+        inputs: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        return delta_net.forward(qkvz, ba, net, states, inputs, ragged)
+
+    def commit_delta_net(
+        self, net: DeltaNetParams, states: Tensor, inputs: Tensor, ragged: Ragged, num_kept: Tensor
+    ) -> None:
+        delta_net.commit(net, states, inputs, ragged, num_kept)
 
     def gather(self, table: Table, batch: Batch) -> None:
         gather.gather(table, batch)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specray_kernels.gpu.tiles import find_run, first_tile
-from specray_kernels.interface import AttentionParams, Ragged
+from specray_kernels.operands import AttentionParams, Ragged
 
 _TILE_QUERIES = 64
 _MAX_SPLITS = 32

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specray_kernels.gpu.tiles import find_run, first_tile
-from specray_kernels.interface import Matrix
+from specray_kernels.operands import Matrix
 
 
 def multiply(x: Tensor, matrix: Matrix, starts: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.interface import AttentionParams, Ragged
+from specray_kernels.operands import AttentionParams, Ragged
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

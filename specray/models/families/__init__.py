@@ -1,6 +1,23 @@
 """The model families, one in each file."""
 
-from specray.models.families import glm4_moe, llama, mimo, mistral, qwen2, qwen3, qwen3_moe
+from specray.models.families import (
+    deepseek_v3,
+    deepseek_v32,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    llama,
+    mimo,
+    minimax_m2,
+    ministral3,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+)
 from specray.models.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -13,5 +30,14 @@ FAMILIES: dict[str, Family] = {
         qwen3_moe.Qwen3Moe(),
         glm4_moe.Glm4Moe(),
         mimo.Mimo(),
+        *deepseek_v3.FAMILIES,
+        *deepseek_v32.FAMILIES,
+        *qwen3_5.FAMILIES,
+        *qwen3_next.FAMILIES,
+        *gemma3.FAMILIES,
+        *gemma4.FAMILIES,
+        *gpt_oss.FAMILIES,
+        *ministral3.FAMILIES,
+        *minimax_m2.FAMILIES,
     )
 }

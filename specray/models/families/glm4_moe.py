@@ -9,9 +9,11 @@ from specray.models.layer import Layer, MtpLayer
 from specray.models.mixers.gqa import Gqa
 from specray.models.mlps import Mlp
 from specray.models.mlps.dense import DenseMlp
-from specray.models.mlps.experts import GroupedSigmoidRouter, Moe
+from specray.models.mlps.experts import Moe, Router, load_experts
 from specray.models.sharding import ShardLoader
-from specray.models.spec import DenseSpec, GqaSpec, LayerSpec, ModelSpec, MoeSpec, Source
+from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.mlps import DenseSpec, MoeSpec
+from specray.models.specs.model import LayerSpec, ModelSpec, Source
 
 
 class Glm4Moe(Family):
@@ -70,6 +72,7 @@ def _read_mlp(config: Any, index: int) -> DenseSpec | MoeSpec:
         top_k=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
         renormalize=config.norm_topk_prob,
+        scoring="sigmoid",
         shared=replace(dense, intermediate_size=shared_size) if shared_size else None,
         scale=config.routed_scaling_factor,
         num_groups=config.n_group,
@@ -88,9 +91,8 @@ def _load_mlp(loader: ShardLoader, name: str, spec: DenseSpec | MoeSpec) -> Mlp:
     if isinstance(spec, DenseSpec):
         return DenseMlp(loader, name, spec)
     return Moe(
-        loader,
-        f"{name}.experts",
-        spec,
-        router=GroupedSigmoidRouter(loader, f"{name}.gate", spec),
+        loader.ops,
+        Router(loader, f"{name}.gate", spec, correction=f"{name}.gate.e_score_correction_bias"),
+        load_experts(loader, f"{name}.experts", spec),
         shared=DenseMlp(loader, f"{name}.shared_experts", spec.shared) if spec.shared else None,
     )

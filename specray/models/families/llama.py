@@ -8,7 +8,9 @@ from specray.models.layer import Layer
 from specray.models.mixers.gqa import Gqa
 from specray.models.mlps.dense import DenseMlp
 from specray.models.sharding import ShardLoader
-from specray.models.spec import DenseSpec, GqaSpec, LayerSpec
+from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.mlps import DenseSpec
+from specray.models.specs.model import LayerSpec
 
 
 class Llama(Family):

@@ -6,7 +6,9 @@ from typing import Any
 from specray.models.families.qwen2 import Qwen2
 from specray.models.layer import MtpLayer
 from specray.models.sharding import ShardLoader
-from specray.models.spec import DenseSpec, GqaSpec, ModelSpec, Source
+from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.mlps import DenseSpec
+from specray.models.specs.model import ModelSpec, Source
 
 
 class Mimo(Qwen2):

@@ -4,7 +4,7 @@ from typing import Any
 
 from specray.models.config_fields import read_dense, read_gqa
 from specray.models.families.llama import Llama
-from specray.models.spec import LayerSpec
+from specray.models.specs.model import LayerSpec
 
 
 class Qwen2(Llama):

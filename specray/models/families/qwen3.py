@@ -9,7 +9,8 @@ from specray.models.mixers.gqa import Gqa
 from specray.models.mlps import Mlp
 from specray.models.mlps.dense import DenseMlp
 from specray.models.sharding import ShardLoader
-from specray.models.spec import GqaSpec, LayerSpec
+from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.model import LayerSpec
 
 
 class Qwen3(Family):

@@ -6,9 +6,10 @@ from typing import Any
 from specray.models.families.qwen3 import Qwen3
 from specray.models.mlps import Mlp
 from specray.models.mlps.dense import DenseMlp
-from specray.models.mlps.experts import Moe, SoftmaxRouter
+from specray.models.mlps.experts import Moe, Router, load_experts
 from specray.models.sharding import ShardLoader
-from specray.models.spec import DenseSpec, LayerSpec, MoeSpec
+from specray.models.specs.mlps import DenseSpec, MoeSpec
+from specray.models.specs.model import LayerSpec
 
 
 class Qwen3Moe(Qwen3):
@@ -31,4 +32,5 @@ class Qwen3Moe(Qwen3):
     def load_mlp(self, loader: ShardLoader, name: str, spec: DenseSpec | MoeSpec) -> Mlp:
         if isinstance(spec, DenseSpec):
             return DenseMlp(loader, name, spec)
-        return Moe(loader, f"{name}.experts", spec, SoftmaxRouter(loader, f"{name}.gate", spec))
+        router = Router(loader, f"{name}.gate", spec)
+        return Moe(loader.ops, router, load_experts(loader, f"{name}.experts", spec))

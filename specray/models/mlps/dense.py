@@ -1,9 +1,9 @@
-"""The gated MLP (SwiGLU)."""
+"""The gated MLP."""
 
 from torch import Tensor
 
 from specray.models.sharding import ShardLoader
-from specray.models.spec import DenseSpec
+from specray.models.specs.mlps import DenseSpec
 
 
 class DenseMlp:
@@ -13,9 +13,10 @@ class DenseMlp:
         gate, up, down = (f"{name}.{x}_proj" for x in ("gate", "up", "down"))
         neurons = loader.shard(spec.intermediate_size)
         self._ops = loader.ops
+        self._activation = spec.activation
         self.gate_up = loader.column_parallel({gate: neurons, up: neurons}, spec.bias)
         self.down = loader.row_parallel(down, neurons, spec.bias, gate_and_up=(gate, up))
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops = self._ops
-        return ops.linear(ops.silu_mul(ops.linear(x, self.gate_up)), self.down)
+        gates, values = self._ops.linear(x, self.gate_up).chunk(2, 1)
+        return self._ops.linear(self._ops.gate(gates, values, self._activation), self.down)

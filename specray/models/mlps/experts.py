@@ -1,105 +1,85 @@
-"""A mixture of experts (MoE), and the routers that choose among them.
+"""A mixture of experts (MoE), and the router that chooses among them.
 
-Routers work in float64. PyTorch's rounding depends on a row's place in the batch, and in float64
-that does not reach the float32 result.
+Every rank has a part of every expert, so all are equally busy, whichever are chosen.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from specray.models.mlps import Mlp
-from specray.models.sharding import ShardLoader
-from specray.models.spec import MoeSpec
+from specray.models.sharding import Shard, ShardLoader
+from specray.models.specs.mlps import MoeSpec
+from specray_kernels import Experts, Ops, Routing, Weight
+from specray_kernels.quantized import join
 
-# From [T, hidden size] to each token's float32 weights and its experts' ids, [T, top_k] each.
-Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-
-class Moe:
-    """Reads expert i as a gated MLP under `name.i`.
-
-    Every rank has a part of every expert, so all are equally busy, whichever are chosen.
-    """
+class Router:
+    """Every rank has all of it, and it is never quantized at load."""
 
     def __init__(
         self,
         loader: ShardLoader,
         name: str,
         spec: MoeSpec,
-        router: Router,
-        shared: Mlp | None = None,  # its output is added for every token
+        has_bias: bool = False,
+        correction: str | None = None,  # a tensor that affects the choice, but not the weights
     ) -> None:
-        experts = [f"{name}.{number}" for number in range(spec.num_experts)]
-        neurons = loader.shard(spec.intermediate_size)
+        experts = Shard.whole(spec.num_experts)
+        weight = loader.read(name, experts, loader.hidden, quantize=False)
         self._ops = loader.ops
-        self._spec = spec
-        self._router = router
-        self._shared = shared
-        self._gate_up = loader.column_parallel_experts(
-            [{f"{x}.gate_proj": neurons, f"{x}.up_proj": neurons} for x in experts]
+        self._gate = loader.ops.pack(weight, loader.bias(name, experts) if has_bias else None)
+        self._routing = Routing(
+            spec.top_k,
+            spec.scoring,
+            spec.renormalize,
+            spec.scale,
+            loader.vector(correction, experts) if correction else None,
+            spec.num_groups,
+            spec.top_k_groups,
         )
-        self._down = loader.row_parallel_experts([f"{x}.down_proj" for x in experts], neurons)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's float32 weights and its experts' ids, [T, top_k] each."""
+        return self._ops.route(self._ops.logits(x, self._gate), self._routing)
+
+
+@dataclass(frozen=True, slots=True)
+class Moe:
+    ops: Ops
+    router: Router
+    experts: Experts
+    shared: Mlp | None = None  # its output is added for every token
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops, spec = self._ops, self._spec
-        weights, expert_ids = self._router(x)
-        sorted_ids, order = expert_ids.flatten().sort()
-        all_ids = torch.arange(spec.num_experts + 1, device=x.device)
-        starts = torch.searchsorted(sorted_ids, all_ids, out_int32=True)
-        gate_up = ops.grouped_linear(x[order // spec.top_k], self._gate_up, starts)
-        by_expert = ops.grouped_linear(ops.silu_mul(gate_up), self._down, starts)
-        by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert)
-        # Unlike `sum`, `cumsum` adds in the same order for any size of batch.
-        totals = (by_token.unflatten(0, expert_ids.shape) * weights[:, :, None]).cumsum(1)
-        out: Tensor = totals[:, -1].to(x.dtype).contiguous()
-        return out + self._shared(x) if self._shared else out
+        out = self.ops.mix_experts(x, self.experts, *self.router(x))
+        return out.add_(self.shared(x)) if self.shared else out
 
 
-class SoftmaxRouter:
-    """Takes the top k of a softmax over all experts."""
+def load_experts(
+    loader: ShardLoader,
+    name: str,
+    spec: MoeSpec,
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Experts:
+    """Reads expert i's `parts` under `name.i`, or the stacks `gate_up_proj` and `down_proj`."""
+    count, size, hidden = spec.num_experts, spec.intermediate_size, loader.hidden
+    neurons, is_stacked = loader.shard(size), f"{name}.gate_up_proj" in loader.weights
 
-    def __init__(self, loader: ShardLoader, name: str, spec: MoeSpec) -> None:
-        self._ops = loader.ops
-        self._spec = spec
-        self._gate = loader.router(name, spec.num_experts)
+    def read_gate_up(index: int) -> list[Weight]:
+        if not is_stacked:
+            return [loader.read(f"{name}.{index}.{part}", neurons, hidden) for part in parts[:2]]
+        own = neurons.own
+        halves = (Shard(2 * size, range(own.start + at, own.stop + at)) for at in (0, size))
+        return [loader.read_expert(f"{name}.gate_up_proj", index, count, x, hidden) for x in halves]
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self._ops.logits(x, self._gate).double().softmax(1)
-        weights, expert_ids = scores.topk(self._spec.top_k)
-        return _scale(weights, self._spec), expert_ids
+    def read_down(index: int) -> Weight:
+        if not is_stacked:
+            return loader.read(f"{name}.{index}.{parts[2]}", hidden, neurons)
+        return loader.read_expert(f"{name}.down_proj", index, count, hidden, neurons)
 
-
-class GroupedSigmoidRouter:
-    """DeepSeek-V3's router: sigmoid scores, and the top k among the best groups of experts.
-
-    `e_score_correction_bias` balances the load. It affects the choice, but not the weights.
-    """
-
-    def __init__(self, loader: ShardLoader, name: str, spec: MoeSpec) -> None:
-        self._ops = loader.ops
-        self._spec = spec
-        self._gate = loader.router(name, spec.num_experts)
-        bias_name = f"{name}.e_score_correction_bias"
-        bias = loader.weights.read(bias_name, (spec.num_experts,), dtype=torch.float64)
-        self._bias = bias.to(loader.ops.device)
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        spec = self._spec
-        scores = self._ops.logits(x, self._gate).double().sigmoid()
-        biased_scores = scores + self._bias
-        if spec.num_groups > 1:
-            by_group = biased_scores.unflatten(1, (spec.num_groups, -1))
-            group_scores = by_group.topk(2).values.sum(2)
-            best_groups = group_scores.topk(spec.top_k_groups).indices
-            mask = torch.full_like(group_scores, -torch.inf).scatter_(1, best_groups, 0)
-            biased_scores = (by_group + mask[:, :, None]).flatten(1)
-        expert_ids = biased_scores.topk(spec.top_k).indices
-        return _scale(scores.gather(1, expert_ids), spec), expert_ids
-
-
-def _scale(weights: Tensor, spec: MoeSpec) -> Tensor:
-    if spec.renormalize:
-        weights /= weights.sum(1, keepdim=True) + 1e-20
-    return (weights * spec.scale).float()
+    pack = loader.ops.pack
+    gate_up = pack(join([join(read_gate_up(i), torch.cat) for i in range(count)], torch.stack))
+    down = pack(join([read_down(i) for i in range(count)], torch.stack))
+    return Experts(gate_up, down, spec.activation)

@@ -11,7 +11,8 @@ from specray.models.base import Model, States
 from specray.models.families import FAMILIES
 from specray.models.layer import Layer
 from specray.models.sharding import ShardLoader
-from specray.models.spec import EagleSpec, GqaSpec
+from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.heads import EagleSpec
 from specray.worker.drafters.head import FIRST_POSITION, LayerHead
 
 

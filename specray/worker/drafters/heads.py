@@ -6,7 +6,7 @@ from typing import Any
 from specray.models.base import Model
 from specray.models.checkpoint import Weights
 from specray.models.sharding import ShardLoader
-from specray.models.spec import EagleSpec, HeadSpec, MedusaSpec, MtpSpec
+from specray.models.specs.heads import EagleSpec, HeadSpec, MedusaSpec, MtpSpec
 from specray.worker.drafters.eagle import Eagle
 from specray.worker.drafters.head import Head
 from specray.worker.drafters.medusa import Medusa

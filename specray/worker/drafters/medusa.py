@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specray.models.base import Cache, Model, States
 from specray.models.sharding import ShardLoader
-from specray.models.spec import MedusaSpec
+from specray.models.specs.heads import MedusaSpec
 from specray.protocol.caches import PagedCache
 from specray.worker.drafters.head import Head
 from specray_kernels import Ragged

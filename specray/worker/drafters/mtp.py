@@ -9,7 +9,9 @@ from torch import Tensor
 from specray.models.base import Model, States
 from specray.models.families import FAMILIES
 from specray.models.sharding import ShardLoader
-from specray.models.spec import GqaSpec, LayerSpec, MtpSpec
+from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.heads import MtpSpec
+from specray.models.specs.model import LayerSpec
 from specray.worker.drafters.head import FIRST_POSITION, LayerHead
 
 

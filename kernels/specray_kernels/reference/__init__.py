@@ -1,15 +1,36 @@
 """Every op in plain PyTorch: the oracle for the other back ends, and their fallback."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specray_kernels import noise, reference_table
-from specray_kernels.interface import AttentionParams, Matrix, Ops, Ragged
+from specray_kernels import noise
+from specray_kernels.interface import Ops
+from specray_kernels.operands import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    Experts,
+    IndexerParams,
+    Matrix,
+    Ragged,
+    RopeParams,
+    Routing,
+)
 from specray_kernels.quantized import Weight, widen
-from specray_kernels.table import MAX_DRAFT_NODES, Acceptance, Batch, Table
+from specray_kernels.reference import attention, delta_net
+from specray_kernels.reference import experts as reference_experts
+from specray_kernels.reference import table as reference_table
+from specray_kernels.table import Acceptance, Batch, Table
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "gpt_oss": lambda x: x * (1.702 * x).sigmoid(),
+}
 
 
 class ReferenceOps(Ops):
@@ -35,67 +56,80 @@ class ReferenceOps(Ops):
             return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
         return self.linear(x, matrix).float()
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor) -> Tensor:
-        return torch.cat(
-            [
-                self.linear(rows, replace(matrix, data=matrix.data[expert]))
-                for expert, rows in enumerate(x.split(starts.diff().tolist()))
-                if len(rows)
-            ]
-        )
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = x.new_empty(*x.shape[:2], stack.num_outputs)
+        torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
+        return out
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         inside = ids.clamp(0, matrix.num_outputs - 1)
         return matrix.data[inside] * (inside == ids)[:, None]
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         residual += x
-        return _rms_norm(residual.float(), weight, eps).to(x.dtype)
+        return self.rms_norm(residual, weight, eps)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=1)
-        return (F.silu(gate) * up).to(gate_up.dtype)
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        g, v = gates.float(), values.float()
+        if activation == "gpt_oss":
+            g, v = g.clamp(max=7), v.clamp(-7, 7) + 1
+        return (_ACTIVATIONS[activation](g) * v).to(gates.dtype)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return reference_experts.route(logits, routing)
+
+    def mix_experts(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+        return reference_experts.mix(self, x, experts, weights, ids)
+
+    def rotate(self, x: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        x.copy_(attention.rotate(x, cos_sin, positions))
 
     def rope_store(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self, qkv: Tensor, heads: AttentionParams, rope: RopeParams, cache: Tensor, ragged: Ragged
     ) -> None:
-        by_head = qkv.unflatten(1, (-1, heads.head_dim))
-        sizes = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
-        queries, keys, values = by_head.float().split(sizes, dim=1)
-        if heads.qk_norm is not None:
-            queries = _rms_norm(queries, heads.qk_norm[0], heads.eps)
-            keys = _rms_norm(keys, heads.qk_norm[1], heads.eps)
-        cos_sin = heads.cos_sin[ragged.positions, None]
-        by_head[:, : heads.num_heads] = _rotate(queries, cos_sin)
-
-        real = ragged.slots >= 0
-        slots, block_size = ragged.slots[real], cache.shape[3]
-        for half, new in zip(cache, (_rotate(keys, cos_sin), values), strict=True):
-            half[slots // block_size, :, slots % block_size] = new[real].to(cache.dtype)
+        attention.rope_store(qkv, heads, rope, cache, ragged)
 
     def attention(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self,
+        queries: Tensor,
+        heads: AttentionParams,
+        cache: Tensor,
+        ragged: Ragged,
+        selected: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv.unflatten(1, (-1, heads.head_dim))[:, : heads.num_heads]
-        out = torch.zeros_like(queries)
-        starts, block_size = ragged.query_starts.tolist(), cache.shape[3]
-        for request, length in enumerate(ragged.context_lens.tolist()):
-            tokens = slice(starts[request], starts[request + 1])
-            if tokens.start == tokens.stop:
-                continue
-            seen = _visible_entries(ragged, tokens, length, heads)
-            # Other entries may lie in freed blocks, and a mask would not hide their NaN.
-            context = seen.any(dim=0).nonzero()[:, 0]
-            blocks = ragged.block_ids[ragged.block_starts[request] + context // block_size]
-            keys, values = (half[blocks, :, context % block_size] for half in cache)
-            out[tokens] = F.scaled_dot_product_attention(
-                queries[tokens].transpose(0, 1).float(),
-                keys.transpose(0, 1).float(),
-                values.transpose(0, 1).float(),
-                attn_mask=seen[:, context],
-                enable_gqa=True,
-            ).transpose(0, 1)
-        return out.flatten(1).contiguous()
+        return attention.attend(queries, heads, cache, ragged, selected)
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        indexer: IndexerParams,
+        cache: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        return attention.select_keys(queries, weights, indexer, cache, ragged)
+
+    def delta_net(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        net: DeltaNetParams,
+        states: Tensor,
+        inputs: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        return delta_net.forward(qkvz, ba, net, states, inputs, ragged)
+
+    def commit_delta_net(
+        self, net: DeltaNetParams, states: Tensor, inputs: Tensor, ragged: Ragged, num_kept: Tensor
+    ) -> None:
+        delta_net.commit(net, states, inputs, ragged, num_kept)
 
     def gather(self, table: Table, batch: Batch) -> None:
         reference_table.gather(table, batch)
@@ -165,27 +199,5 @@ class ReferenceOps(Ops):
         return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
 
 
-def _visible_entries(ragged: Ragged, tokens: slice, length: int, heads: AttentionParams) -> Tensor:
-    """[tokens, length] bool: which entries of their request's context the tokens attend to."""
-    positions = ragged.positions[tokens, None]
-    ancestors = reference_table.ancestor_mask(ragged.ancestors[tokens])
-    draft_starts = positions + 1 - ancestors.sum(dim=1, keepdim=True)
-    nodes = torch.arange(length, device=positions.device) - draft_starts
-    is_ancestor = ancestors.gather(1, nodes.clamp(0, MAX_DRAFT_NODES - 1))
-    on_path = (nodes < 0) | (is_ancestor & (nodes < MAX_DRAFT_NODES))
-    path_positions = on_path.cumsum(dim=1) - 1
-    in_window = path_positions > positions - (heads.window or length)
-    return on_path & in_window & (path_positions >= heads.first_position)
-
-
 def _divisor(temperature: Tensor) -> Tensor:
     return torch.where(temperature > 0, temperature, 1.0)[:, None]
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight.float(), eps)
-
-
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, dim=-1), cos_sin.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -1,0 +1,5 @@
+"""Being written."""
+
+from specray.models.family import Family
+
+FAMILIES: tuple[Family, ...] = ()

@@ -1,0 +1,45 @@
+"""Drafting heads."""
+
+from dataclasses import dataclass
+
+from specray.models.specs.model import ModelSpec, Source
+
+
+@dataclass(frozen=True)
+class HeadSpec(Source):
+    """A drafting head."""
+
+    model: ModelSpec  # read from the head's own config if that describes a layer; else the target's
+    num_parameters: int
+
+    @property
+    def max_depth(self) -> int | None:
+        """The longest draft that it can make, if there is a limit."""
+        return None
+
+
+@dataclass(frozen=True)
+class MedusaSpec(HeadSpec):
+    num_medusa_heads: int  # one for each position of a draft
+    num_blocks: int  # residual blocks in each of them
+
+    @property
+    def max_depth(self) -> int:
+        return self.num_medusa_heads
+
+
+@dataclass(frozen=True)
+class EagleSpec(HeadSpec):
+    layer_name: str
+    draft_vocab_size: int
+    taps: tuple[int, ...]  # the target's layers whose inputs it reads
+    # These have the names that speculators' configs give them.
+    norm_before_residual: bool = False  # the layer's residual is its normed input
+    fc_norm: bool = False  # each tap is normed before `fc`
+    norm_before_fc: bool = False  # the concatenated taps are normed before `fc`
+    norm_output: bool = False  # the next pass reads the state after the final norm
+
+
+@dataclass(frozen=True)
+class MtpSpec(HeadSpec):
+    pass
