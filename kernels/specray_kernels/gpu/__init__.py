@@ -10,15 +10,28 @@ from torch import Tensor
 from specray_kernels.gpu import (
     accept,
     attention,
+    codes,
     delta_net,
     gather,
-    linear,
     penalties,
     rowwise,
     sampling,
 )
+from specray_kernels.gpu.experts import group_choices, route, sum_choices
 from specray_kernels.gpu.indexer import select_keys
-from specray_kernels.operands import AttentionParams, DeltaNetParams, IndexerParams, Matrix, Ragged
+from specray_kernels.gpu.linear import NUM_COUNTERS, Tiles, multiply
+from specray_kernels.gpu.rope import rope_store, rotate
+from specray_kernels.operands import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    Experts,
+    IndexerParams,
+    Matrix,
+    Ragged,
+    RopeParams,
+    Routing,
+)
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 from specray_kernels.table import Acceptance, Batch, Table
@@ -35,43 +48,60 @@ class TritonOps(ReferenceOps):
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
             self._num_multiprocessors = properties.multi_processor_count
+        self._counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         if not isinstance(weight, Quantized):
             return super().pack(weight, bias)
-        codes = weight.codes.to(self.device, copy=True).contiguous()
-        headers = weight.headers().to(self.device).mT.contiguous()
-        bias = bias if bias is None else self._to_device(bias)
-        return Matrix(codes, weight.shape[-2], weight.num_inputs, bias, weight.grouping, headers)
+        return codes.pack(weight, bias if bias is None else self._to_device(bias), self.device)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.grouping:
-            return linear.multiply(x, matrix, None, x.dtype)
-        return super().linear(x, matrix)
+        return self._multiply(x, matrix, x.dtype) if matrix.grouping else super().linear(x, matrix)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.grouping:
-            return linear.multiply(x, matrix, None, torch.float32)
+            return self._multiply(x, matrix, torch.float32)
         return super().logits(x, matrix)
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor) -> Tensor:
-        return linear.multiply(x, matrix, starts, x.dtype)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(x, None, weight, eps)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.add_rms_norm(x, residual, weight, eps)
+        return rowwise.rms_norm(x, residual, weight, eps)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return rowwise.silu_mul(gate_up)
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gate(gates, values, activation)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        rowwise.soft_cap(logits, cap)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(logits, routing)
+
+    def mix_experts(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+        tiles = group_choices(ids, len(experts.down.data))
+        gates, values = self._multiply(x, experts.gate_up, x.dtype, tiles).chunk(2, 1)
+        x = self.gate(gates, values, experts.activation)
+        x = self._multiply(x, experts.down, x.dtype, tiles._replace(repeats=1))
+        return sum_choices(x, weights)
+
+    def rotate(self, x: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        rotate(x, cos_sin, positions)
 
     def rope_store(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self, qkv: Tensor, heads: AttentionParams, rope: RopeParams, cache: Tensor, ragged: Ragged
     ) -> None:
-        rowwise.rope_store(qkv, heads, cache, ragged)
+        rope_store(qkv, heads, rope, cache, ragged)
 
     def attention(
-        self, qkv: Tensor, heads: AttentionParams, cache: Tensor, ragged: Ragged
+        self,
+        queries: Tensor,
+        heads: AttentionParams,
+        cache: Tensor,
+        ragged: Ragged,
+        selected: Tensor | None = None,
     ) -> Tensor:
-        return attention.attend(qkv, heads, cache, ragged, self._num_multiprocessors)
+        return attention.attend(queries, heads, cache, ragged, selected, self._num_multiprocessors)
 
     def select_keys(
         self,
@@ -133,3 +163,8 @@ class TritonOps(ReferenceOps):
         draft_probs: Tensor,
     ) -> None:
         sampling.reject(logits, temperature, keys, drafted, draft_ids, draft_probs)
+
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, dtype: torch.dtype, tiles: Tiles | None = None
+    ) -> Tensor:
+        return multiply(x, matrix, dtype, self._counters, self._num_multiprocessors, tiles)

@@ -53,7 +53,8 @@ class ReferenceOps(Ops):
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         if x.is_cuda and x.dtype != torch.float32:
-            return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
+            sums = torch.mm(x, matrix.data.T, out_dtype=torch.float32)
+            return sums if matrix.bias is None else sums.add_(matrix.bias)
         return self.linear(x, matrix).float()
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
