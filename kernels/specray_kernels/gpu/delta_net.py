@@ -1,3 +1,0 @@
-from specray_kernels.reference.delta_net import commit, forward
-
-__all__ = ["commit", "forward"]
