@@ -22,7 +22,16 @@ from specray.worker.target import Target
 from specray_kernels.gpu import TritonOps
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most for one block
-KERNELS = {"_rms_norm", "_gate", "_route", "_group_choices", "_sum_choices", "_rope_store", "_attend", "_merge"}
+KERNELS = {
+    "_rms_norm",
+    "_gate",
+    "_route",
+    "_group_choices",
+    "_sum_choices",
+    "_rope_store",
+    "_attend",
+    "_merge",
+}
 KERNELS |= {"_sample", "_truncate", "_reject", "_multiply"}
 KERNELS |= {"_gather", "_accept", "_penalize", "_rank"}
 MATRIX_SIZES = {"NUM_OUTPUTS", "NUM_INPUTS", "ROW_LEN"}

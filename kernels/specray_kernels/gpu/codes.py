@@ -55,7 +55,7 @@ def pack(weight: Quantized, bias: Tensor | None, device: torch.device) -> Matrix
 
 
 @triton.constexpr_function
-def _write_ptx(format, part, is_bf16):
+def write_ptx(format, part, is_bf16):
     """The code that makes two weights $0 of two words $1, as level * $2 + $3.
 
     Triton would handle the two halves of a register one by one, and the product would then wait
@@ -99,7 +99,7 @@ def widen(words, header, like, PART: tl.constexpr, FORMAT: tl.constexpr, USE_PTX
         else:
             offsets = -zeros * scales.to(like.dtype)
         weights = tl.inline_asm_elementwise(
-            _write_ptx(FORMAT, PART, IS_BF16),
+            write_ptx(FORMAT, PART, IS_BF16),
             "=r,r,r,r",
             [words, scales.to(like.dtype), offsets.to(like.dtype)],
             like.dtype,
