@@ -1,5 +1,7 @@
 """Weights as small codes, with a scale for each group of consecutive inputs."""
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +17,7 @@ _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _FP8_MAX = 448.0
 _NUM_FITS = 2
 _CHUNK_WEIGHTS = 1 << 18  # quantized at once on a CPU, so that their copies stay in the cache
+_MANY_WEIGHTS = 1 << 21  # widening fewer is not worth a warning
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +89,8 @@ class Quantized:
             weight = weight * self.factors
         if (order := self.input_order) is None:
             return weight
-        return weight.new_zeros(len(weight), int(order.max()) + 1).index_add_(1, order, weight)
+        in_order = weight.new_zeros(*weight.shape[:-1], int(order.max()) + 1)
+        return in_order.index_add_(-1, order, weight)
 
     def headers(self) -> Tensor:
         """[..., outputs, groups] int32, as kernels read them: the scale, with the zero in its
@@ -111,6 +115,13 @@ def join(weights: Sequence[Weight], how: Callable[[list[Tensor]], Tensor]) -> We
     """`how` is torch.cat or torch.stack. Weights that are stored differently are widened."""
     coded = [weight for weight in weights if isinstance(weight, Quantized)]
     if len(coded) < len(weights) or not all(_are_alike(coded[0], each) for each in coded):
+        if sum(math.prod(each.shape) for each in coded) >= _MANY_WEIGHTS:
+            warnings.warn(
+                "quantized matrices that are merged, or the experts of a layer, differ in format, "
+                "group size or activation order (desc_act). They are held as floats, which takes "
+                "several times the memory and is slower",
+                stacklevel=1,
+            )
         return how(list(map(widen, weights)))
     fields = {name: how([x.by_output[name] for x in coded]) for name in coded[0].by_output}
     return coded[0].with_rows(fields)

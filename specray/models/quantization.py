@@ -1,6 +1,6 @@
 """Quantizing at load: which format a weight gets, and how a shard of it is rounded.
 
-Checkpoints that are published in a quantized form are the subject of schemes.py.
+Checkpoints that are published in a quantized form are the subject of `formats`.
 """
 
 from collections.abc import Callable

@@ -73,11 +73,13 @@ class ShardLoader:
 
     def embedding_and_lm_head(self) -> tuple[Matrix, Matrix]:
         """Tied ones are one matrix, unless the LM head is quantized: embeddings never are."""
-        embedding = self.embedding(EMBEDDING)
-        name = self.weights.find_lm_head(self.spec.tied_embeddings)
-        return embedding, embedding if name == EMBEDDING and not self._format else self.lm_head(
-            name
-        )
+        is_tied = self.spec.tied_embeddings
+        head = self.weights.find_lm_head(is_tied)
+        # Of tied ones, a checkpoint may store either.
+        is_stored = f"{EMBEDDING}.weight" in self.weights or self.weights.is_quantized(EMBEDDING)
+        table = head if is_tied and not is_stored else EMBEDDING
+        embedding = self.embedding(table)
+        return embedding, embedding if head == table and not self._format else self.lm_head(head)
 
     def vector(self, name: str, shard: Shard) -> Tensor:
         """A part of a tensor of one dimension, in float32 and on the device."""

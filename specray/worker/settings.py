@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 from specray.models.specs.heads import HeadSpec
 from specray.models.specs.model import ModelSpec
+from specray.models.specs.sizes import WeightSizes
 from specray.protocol.caches import Limits
 
 GRAPH_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
@@ -30,12 +31,10 @@ class WorkerSettings:
         return Limits(self.block_size, *sizes)
 
     def count_weight_bytes(self, float_bytes: int) -> int:
-        """Roughly, over all ranks."""
-        parts = [(self.model, self.model.num_parameters, self.quantization)]
+        """As held in memory, over all ranks, to within about a tenth."""
+        widened_bytes = 4 if self.device == "cpu" else float_bytes
+        total = WeightSizes(self.model, self.quantization, float_bytes, widened_bytes).count_model()
         if head := self.head:
-            parts.append((head.model, head.num_parameters, self.head_quantization))
-        total = 0
-        for model, count, format in parts:
-            format = model.scheme.format if model.scheme else format
-            total += count * (5 if format == "int4" else 8 if format else 8 * float_bytes) // 8
-        return total
+            sizes = WeightSizes(head.model, self.head_quantization, float_bytes, widened_bytes)
+            total += sizes.count_head(head)
+        return round(total)

@@ -1,7 +1,5 @@
 """Quantizing at load, and checkpoints that others have quantized."""
 
-import json
-
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -121,27 +119,6 @@ def test_block_scaled_fp8_with_experts_and_blocks_that_overhang(tmp_path):
         tmp_path / "config.json", quantization_config=scheme | {"weight_block_size": [16, 16]}
     )
     with pytest.raises(ConfigError, match=r"weight_scale_inv .* does not imply"):
-        LLM(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("top", "group", "named"),
-    [
-        ({"quant_method": "gptq"}, {}, "gptq"),
-        ({"format": "nvfp4-pack-quantized"}, {}, "nvfp4"),
-        ({"kv_cache_scheme": FP8}, {}, "kv_cache_scheme"),
-        ({}, {"input_activations": INT8}, "W8A8"),
-        ({}, {"weights": SCHEMES["W4A16"] | {"actorder": "group"}}, "actorder 'group'"),
-        ({}, {"weights": SCHEMES["W4A16"] | {"num_bits": 2}}, "int2"),
-        ({}, {"weights": SCHEMES["W4A16"] | {"group_size": 24}}, "group of 24"),
-    ],
-)
-def test_other_schemes_are_refused_by_name(tmp_path, top, group, named):
-    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"} | top
-    config["config_groups"] = {"all": {"weights": SCHEMES["W4A16"]} | group}
-    content = {"model_type": "llama", "quantization_config": config}
-    (tmp_path / "config.json").write_text(json.dumps(content))
-    with pytest.raises(ConfigError, match=named):
         LLM(tmp_path)
 
 

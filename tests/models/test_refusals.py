@@ -26,7 +26,7 @@ def folder(tiny, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 64}, r"gate_proj.weight .* \[100, 48\].* \[64, 48\]"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),

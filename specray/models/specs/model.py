@@ -18,13 +18,25 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How a config says that some modules are stored. Only estimates of memory rely on it."""
+
+    patterns: tuple[str, ...]  # regular expressions that match the start of their names
+    format: str | None = None  # None for floats
+    bits: float = 0  # that a weight takes in memory, with its share of the scales
+    has_input_order: bool = False  # each matrix has its own, so experts cannot stay packed
+
+
+@dataclass(frozen=True)
 class Scheme:
     """How a checkpoint's weights have been quantized."""
 
-    format: str  # the widest, if there are several
+    format: str  # the widest, if there are several; empty if no weight is quantized
     tiles: tuple[tuple[int, int], ...]  # the outputs and inputs that share a scale; 0 for all
     name: str = ""  # as its publisher would call it
     note: str = ""  # one line on what it asks to quantize that stays in 16 bits, if anything
+    zero_offset: int = 0  # added to the stored zero points
+    storages: tuple[Storage, ...] = field(default=(), repr=False)  # the first that matches holds
 
 
 class PartSpec(Protocol):
