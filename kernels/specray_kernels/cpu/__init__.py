@@ -4,21 +4,30 @@ import torch
 from torch import Tensor
 
 import specray_kernels.cpu._native as native
+from specray_kernels.cpu import structs
 from specray_kernels.cpu.arena import Arena
 from specray_kernels.cpu.panels import PANEL, pack_codes, pack_floats
-from specray_kernels.operands import AttentionParams, Matrix, Ragged, RopeParams
+from specray_kernels.operands import (
+    Activation,
+    AttentionParams,
+    DeltaNetParams,
+    Experts,
+    IndexerParams,
+    Matrix,
+    Ragged,
+    RopeParams,
+    Routing,
+)
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
-from specray_kernels.reference.experts import one_of
 from specray_kernels.table import Acceptance, Batch, Table
 
 LEVELS = ("portable", "avx2", "avx512")
 
-# `enum format` of kernels.h
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int8": 4, "int4": 5}
-
 
 class CpuOps(ReferenceOps):
+    """Each op allocates its results and makes one native call. _native.pyi says how."""
+
     def __init__(self, num_threads: int, max_level: str = "avx512") -> None:
         """`max_level` is the highest of LEVELS to use, if the processor has it."""
         super().__init__()
@@ -30,197 +39,170 @@ class CpuOps(ReferenceOps):
         native.set_num_threads(num_threads)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        if isinstance(weight, Quantized):
-            data, grouping = pack_codes(weight, self._arena), weight.grouping
-        else:
-            data, grouping = pack_floats(weight, self._arena), None
+        sizes = weight.shape[-2], weight.shape[-1]
         bias = bias if bias is None else self._to_device(bias)
-        return Matrix(data, weight.shape[-2], weight.shape[-1], bias, grouping)
+        if not isinstance(weight, Quantized):
+            return Matrix(pack_floats(weight, self._arena), *sizes, bias)
+        factors = None if weight.factors is None else self._to_device(weight.factors)
+        order = None if weight.input_order is None else weight.input_order.int().contiguous()
+        data = pack_codes(weight, self._arena)
+        return Matrix(data, *sizes, bias, weight.grouping, factors=factors, input_order=order)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        num_rows, grouping = x.shape[0], matrix.grouping
+        num_rows, width = x.shape
         out = x.new_empty(num_rows, matrix.num_outputs)
-        native.linear(
-            self._level,
-            out.data_ptr(),
-            x.data_ptr(),
-            matrix.data.data_ptr(),
-            _FORMATS[grouping.format if grouping else matrix.data.dtype],
-            num_rows,
-            matrix.num_outputs,
-            matrix.num_inputs,
-            *((grouping.size, grouping.num_unused) if grouping else (0, 0)),
-        )
-        return out if matrix.bias is None else out.add_(matrix.bias)
+        native.linear(self._level, structs.matrix(matrix), out, x, num_rows, 1, width, 0)
+        return out
+
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = x.new_empty(*x.shape[:2], stack.num_outputs)
+        native.linear(self._level, structs.matrix(stack), out, x, x.shape[:2], x.stride()[:2])
+        return out
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         inside = ids.clamp(0, matrix.num_outputs - 1)
         return matrix.data[inside // PANEL, :, inside % PANEL].float() * (inside == ids)[:, None]
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        native.add_rms_norm(
-            self._level,
-            out.data_ptr(),
-            x.data_ptr(),
-            residual.data_ptr(),
-            weight.data_ptr(),
-            eps,
-            *x.shape,
-        )
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = x.new_empty(x.shape)
+        native.rms_norm(self._level, out, x, weight, float(eps), x.shape, x.stride(0))
         return out
 
-    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        heads = enumerate(x.unbind(1))
-        return torch.stack([self.linear(y.contiguous(), one_of(stack, i)) for i, y in heads], 1)
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        native.add_rms_norm(self._level, out, x, residual, weight, float(eps), x.shape)
+        return out
+
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        out = torch.empty_like(gates, memory_format=torch.contiguous_format)
+        sizes = gates.shape, gates.stride(0), values.stride(0)
+        native.gate(self._level, out, gates, values, structs.ACTIVATIONS[activation], sizes)
+        return out
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        native.soft_cap(self._level, logits, float(cap), logits.shape)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty(logits.shape[0], routing.top_k)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        native.route(
+            self._level,
+            (weights, ids, logits, routing.bias, float(routing.scale), logits.shape),
+            (routing.top_k, routing.scoring == "softmax", routing.renormalize),
+            (routing.num_groups, routing.top_k_groups),
+        )
+        return weights, ids
+
+    def mix_experts(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        stacks = structs.matrix(experts.gate_up), structs.matrix(experts.down)
+        settings = experts.down.data.shape[0], structs.ACTIVATIONS[experts.activation], ids.shape
+        native.mix_experts(self._level, stacks, out, x, weights, ids, settings)
+        return out
+
+    def rotate(self, x: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
+        native.rotate(self._level, x, cos_sin, positions, x.shape, x.stride()[:2])
 
     def rope_store(
         self, qkv: Tensor, heads: AttentionParams, rope: RopeParams, cache: Tensor, ragged: Ragged
     ) -> None:
-        if rope.value_norm or not _is_plain(qkv, heads):
-            return super().rope_store(qkv, heads, rope, cache, ragged)
         native.rope_store(
             self._level,
-            _layer_struct(qkv, heads, cache),
-            rope.cos_sin.data_ptr(),
-            0 if rope.qk_norm is None else rope.qk_norm.data_ptr(),
-            rope.eps,
-            ragged.positions.data_ptr(),
-            ragged.slots.data_ptr(),
-            qkv.shape[0],
+            (cache, cache.shape),
+            (qkv, rope.cos_sin, rope.qk_norm, ragged.positions, ragged.slots),
+            (float(rope.eps), rope.value_norm, qkv.shape[0], heads.num_heads, qkv.stride(0)),
         )
 
     def attention(
         self,
-        qkv: Tensor,
+        queries: Tensor,
         heads: AttentionParams,
         cache: Tensor,
         ragged: Ragged,
         selected: Tensor | None = None,
     ) -> Tensor:
-        if not _is_plain(qkv, heads):
-            return super().attention(qkv, heads, cache, ragged, selected)
-        out = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
-        native.attention(
-            self._level,
-            _layer_struct(qkv, heads, cache),
-            out.data_ptr(),
-            ragged.positions.data_ptr(),
-            ragged.query_starts.data_ptr(),
-            ragged.context_lens.data_ptr(),
-            ragged.block_starts.data_ptr(),
-            ragged.block_ids.data_ptr(),
-            ragged.ancestors.data_ptr(),
-            ragged.context_lens.numel(),
-            heads.window,
-            heads.first_position,
+        out = queries.new_empty(queries.shape[0], heads.num_heads * heads.value_dim)
+        job = (
+            (cache, cache.shape, structs.ragged(ragged)),
+            (out, queries, heads.sinks, float(heads.scale), float(heads.soft_cap)),
+            (queries.stride(0), heads.num_heads, heads.window, heads.first_position),
         )
+        if heads.latent_dim:
+            sizes = 0 if selected is None else selected.shape[1], heads.head_dim, heads.latent_dim
+            native.latent_attention(self._level, job, selected, sizes)
+        elif selected is None:
+            native.attention(self._level, job)
+        else:
+            raise ValueError("attention to selected entries needs a latent cache")
         return out
 
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        indexer: IndexerParams,
+        cache: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        out = ragged.slots.new_empty(queries.shape[0], indexer.top_k)
+        context = cache, cache.shape, structs.ragged(ragged)
+        sizes = indexer.num_heads, indexer.head_dim, indexer.top_k, indexer.first_position
+        native.select_keys(self._level, context, out, queries, weights, sizes)
+        return out
+
+    def delta_net(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        net: DeltaNetParams,
+        states: Tensor,
+        inputs: Tensor,
+        ragged: Ragged,
+    ) -> Tensor:
+        out = qkvz.new_empty(qkvz.shape[0], net.num_value_heads * net.value_dim)
+        recurrence = structs.recurrence(net, states, inputs, ragged)
+        strides = qkvz.stride(0), ba.stride(0)
+        native.delta_net(self._level, recurrence, out, qkvz, ba, net.norm, float(net.eps), strides)
+        return out
+
+    def commit_delta_net(
+        self, net: DeltaNetParams, states: Tensor, inputs: Tensor, ragged: Ragged, num_kept: Tensor
+    ) -> None:
+        recurrence = structs.recurrence(net, states, inputs, ragged)
+        native.commit_delta_net(self._level, recurrence, num_kept)
+
     def gather(self, table: Table, batch: Batch) -> None:
-        native.gather(_table_struct(table), _batch_struct(batch))
+        native.gather(structs.table(table), structs.batch(batch))
 
     def accept(self, table: Table, batch: Batch, sampled: Tensor) -> Acceptance:
-        committed = torch.empty_like(sampled)
-        num_kept = torch.empty_like(batch.rows)
-        sources = torch.empty_like(batch.token_ids)
-        native.accept(
-            _table_struct(table),
-            _batch_struct(batch),
-            committed.data_ptr(),
-            num_kept.data_ptr(),
-            sources.data_ptr(),
-            sampled.data_ptr(),
-            sampled.numel(),
-        )
-        return Acceptance(committed, num_kept, sources)
+        results = tuple(map(torch.empty_like, (sampled, batch.rows, batch.token_ids)))
+        native.accept(structs.table(table), structs.batch(batch), results, sampled, sampled.numel())
+        return Acceptance(*results)
 
     def set_nodes(self, table: Table, batch: Batch, ids: Tensor, node: int) -> None:
-        pointers = table.draft_ids.data_ptr(), batch.logit_owners.data_ptr(), ids.data_ptr()
-        native.set_nodes(*pointers, *ids.shape, node)
+        native.set_nodes(table.draft_ids, batch.logit_owners, ids, ids.shape, node)
 
     def penalize(self, logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
-        structs = _table_struct(table), _batch_struct(batch)
-        native.penalize(self._level, *structs, logits.data_ptr(), logits.shape[1], first_id)
+        records = structs.table(table), structs.batch(batch)
+        native.penalize(self._level, records, logits, logits.shape[1], first_id)
 
     def truncate(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
     ) -> None:
-        pointers = (x.data_ptr() for x in (logits, temperature, top_k, top_p, min_p))
-        native.truncate(self._level, *pointers, *logits.shape)
+        native.truncate_logits(self._level, logits, temperature, top_k, top_p, min_p, logits.shape)
 
     def sample(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, first_id: int
     ) -> tuple[Tensor, Tensor]:
         scores = torch.empty_like(temperature)
         ids = torch.empty_like(temperature, dtype=torch.int32)
-        pointers = (x.data_ptr() for x in (scores, ids, logits, temperature, keys))
-        native.sample(self._level, *pointers, *logits.shape, first_id)
+        native.sample(self._level, scores, ids, logits, temperature, keys, logits.shape, first_id)
         return scores, ids
 
     def rank(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
-        num_rows, width = logits.shape
-        scores = logits.new_empty((num_rows, count))
+        scores = logits.new_empty(logits.shape[0], count)
         ids = torch.empty_like(scores, dtype=torch.int32)
-        pointers = map(Tensor.data_ptr, (scores, ids, logits, temperature, keys))
-        native.rank(self._level, *pointers, num_rows, width, count)
+        native.rank(self._level, scores, ids, logits, temperature, keys, logits.shape, count)
         return scores, ids
-
-
-def _is_plain(qkv: Tensor, heads: AttentionParams) -> bool:
-    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-    extras = heads.sinks is not None or heads.soft_cap or heads.latent_dim
-    return qkv.shape[1] == width and heads.scale == heads.head_dim**-0.5 and not extras
-
-
-def _layer_struct(qkv: Tensor, heads: AttentionParams, cache: Tensor) -> tuple[int, ...]:
-    """`struct layer` of kernels.h."""
-    _, num_blocks, num_kv_heads, block_size, head_dim = cache.shape
-    sizes = heads.num_heads, num_kv_heads, head_dim, num_blocks, block_size
-    return qkv.data_ptr(), cache.data_ptr(), *sizes
-
-
-def _table_struct(table: Table) -> tuple[int, ...]:
-    """`struct table` of table.h."""
-    return (
-        table.token_ids.data_ptr(),
-        table.num_tokens.data_ptr(),
-        table.num_computed.data_ptr(),
-        table.draft_ids.data_ptr(),
-        table.parents.data_ptr(),
-        table.block_ids.data_ptr(),
-        table.temperature.data_ptr(),
-        table.seeds.data_ptr(),
-        table.penalties.data_ptr(),
-        table.counts.data_ptr(),
-        *table.block_ids.shape,
-        table.block_size,
-        table.token_ids.shape[1],
-        table.counts.shape[1],
-    )
-
-
-def _batch_struct(batch: Batch) -> tuple[int, ...]:
-    """`struct batch` of table.h."""
-    return (
-        batch.rows.data_ptr(),
-        batch.offsets.data_ptr(),
-        batch.query_starts.data_ptr(),
-        batch.logit_starts.data_ptr(),
-        batch.token_ids.data_ptr(),
-        batch.positions.data_ptr(),
-        batch.ancestors.data_ptr(),
-        batch.slots.data_ptr(),
-        batch.parent_slots.data_ptr(),
-        batch.context_lens.data_ptr(),
-        batch.block_starts.data_ptr(),
-        batch.logit_tokens.data_ptr(),
-        batch.logit_owners.data_ptr(),
-        batch.temperature.data_ptr(),
-        batch.keys.data_ptr(),
-        batch.rows.numel(),
-        batch.token_ids.numel(),
-        batch.keys.numel(),
-    )

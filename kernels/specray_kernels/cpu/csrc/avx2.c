@@ -25,6 +25,19 @@ INLINE vec widen_float16(const char *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
 }
 
+INLINE uvec widen_bytes(const char *from) {
+    return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+
+INLINE uvec decode_fp4(uvec codes) {
+    return (uvec)_mm256_shuffle_epi8(_mm256_setr_epi8(FP4_LEVELS, FP4_LEVELS), (__m256i)codes);
+}
+
+INLINE vec in_register(vec v) {
+    __asm__("" : "+x"(v));
+    return v;
+}
+
 INLINE vec sum_each(const vec v[LANES]) {
     vec first = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
     vec last = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));

@@ -1,4 +1,4 @@
-/* The matrix product for x86 processors with AVX-512 and VNNI. It gives the same bits as AVX2's. */
+/* The products for x86 processors with AVX-512 and VNNI. They give the same bits as AVX2's. */
 #ifdef __x86_64__
 #include <immintrin.h>
 #ifdef __clang__
@@ -25,13 +25,23 @@ INLINE vec widen_bfloat16(const char *from) {
     return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
 }
 
+INLINE uvec widen_bytes(const char *from) {
+    return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
+INLINE uvec decode_fp4(uvec codes) {
+    const __m512i levels = _mm512_broadcast_i32x4(_mm_setr_epi8(FP4_LEVELS));
+    return (uvec)_mm512_shuffle_epi8(levels, (__m512i)codes);
+}
+
 INLINE vec load_some(const float *from, isize count) {
     return _mm512_maskz_loadu_ps((1 << count) - 1, from);
 }
 
+#include "experts.h"
 #include "linear.h"
 
-void avx512_linear(const struct linear *job) { linear(job); }
+const struct kernels avx512_kernels = {.linear = linear, .mix_experts = mix_experts};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -4,18 +4,13 @@
 #include "float_tile.h"
 #include "staging.h"
 
-#define HEADER_BYTES (PANEL * 4)
-
 #define FOR_EACH_SUM                                        \
     UNROLL for (int panel = 0; panel < num_panels; panel++) \
         UNROLL for (int part = 0; part < PARTS; part++)     \
             UNROLL for (int row = 0; row < num_rows; row++)
 
+typedef uint8_t e4m3_line __attribute__((vector_size(PANEL)));
 typedef int16_t fp8_line __attribute__((vector_size(2 * PANEL)));
-
-INLINE isize group_bytes(const struct linear *job) {
-    return HEADER_BYTES + job->group_size * PANEL * code_bits(job->format) / 8;
-}
 
 INLINE vec to_float(ivec integers) { return __builtin_convertvector(integers, vec); }
 
@@ -23,7 +18,7 @@ INLINE vec to_float(ivec integers) { return __builtin_convertvector(integers, ve
 INLINE void add_fp8_group(tile_sums totals, const float *x, isize size, const char *header,
                           isize panel_bytes, int num_rows, int num_panels) {
     tile_sums sums = {0};
-    const char *line = header + HEADER_BYTES;
+    const char *line = header + header_bytes(FP8);
     for (const float *end = x + size; x < end; x += 2, line += 2 * PANEL)
         UNROLL for (int panel = 0; panel < num_panels; panel++) {
             __builtin_prefetch(line + panel * panel_bytes + PREFETCH_BYTES);
@@ -45,47 +40,74 @@ INLINE void add_fp8_group(tile_sums totals, const float *x, isize size, const ch
     }
 }
 
+/* Code i of each 16 bits of a line, as an int16. */
+INLINE ivec unpack_codes(const char *from, int i, int format) {
+    uhalves codes = (uhalves)load(from);
+    int bits = code_bits(format);
+    if (is_fp4(format)) { /* two of the four codes are decoded at once, each into a byte */
+        codes = (uhalves)decode_fp4((uvec)(codes >> i % 2 * 4 & 0x0f0f));
+        i /= 2, bits = 8;
+    }
+    codes >>= i * bits;
+    return (ivec)((i + 1) * bits < 16 ? codes & (uint16_t)((1 << bits) - 1) : codes);
+}
+
+INLINE vec load_scales(const char *header, int part, int format) {
+    if (format == MXFP4) return (vec)(widen_bytes(header + part * LANES) << 23);
+    if (format != NVFP4) return (vec)((ivec)load(header + part * sizeof(vec)) & -256);
+    /* An E4M3 scale has no sign. Its exponent and fraction go to their places in a float16. */
+    e4m3_line bytes;
+    __builtin_memcpy(&bytes, header, sizeof bytes);
+    const fp8_line halves = __builtin_convertvector(bytes, fp8_line) << 7;
+    return widen_float16((const char *)&halves + part * sizeof(vec) / 2);
+}
+
+INLINE vec load_zeros(const char *header, int part, int format) {
+    if (is_fp4(format)) return splat(FP4_ZERO);
+    return to_float((ivec)load(header + part * sizeof(vec)) & 255);
+}
+
 /* A line has 32 bits of codes for each output. An int32 sum holds up to MAX_GROUP_SIZE inputs. */
 INLINE void add_integer_group(tile_sums totals, const float *x, isize size, const char *header,
                               isize panel_bytes, int format, int num_rows, int num_panels) {
-    const int bits = code_bits(format), per_line = 16 / bits;
+    const int per_line = 16 / code_bits(format);
 #define LEVELS(row) ((const struct levels *)(x + (row) * (2 + size / 2)))
     ivec sums[TILE_PANELS][TILE_ROWS][PARTS] = {0};
-    const char *line = header + HEADER_BYTES;
+    const char *line = header + header_bytes(format);
     for (isize pair = 0; pair < size / 2; pair += per_line, line += 4 * PANEL)
         UNROLL for (int panel = 0; panel < num_panels; panel++) {
             __builtin_prefetch(line + panel * panel_bytes + PREFETCH_BYTES);
             UNROLL for (int i = 0; i < per_line; i++) {
-                uhalves codes[PARTS];
-                UNROLL for (int part = 0; part < PARTS; part++) {
-                    codes[part] = (uhalves)load(line + panel * panel_bytes + part * sizeof(vec));
-                    codes[part] >>= i * bits;
-                    if (i < per_line - 1) codes[part] &= (uint16_t)((1 << bits) - 1);
-                }
+                ivec codes[PARTS];
+                UNROLL for (int part = 0; part < PARTS; part++)
+                    codes[part] =
+                        unpack_codes(line + panel * panel_bytes + part * sizeof(vec), i, format);
                 UNROLL for (int row = 0; row < num_rows; row++) {
                     ivec inputs = (ivec){0} + LEVELS(row)->pairs[pair + i];
                     UNROLL for (int part = 0; part < PARTS; part++)
                         sums[panel][row][part] =
-                            add_pair_products(inputs, (ivec)codes[part], sums[panel][row][part]);
+                            add_pair_products(inputs, codes[part], sums[panel][row][part]);
                 }
             }
         }
     FOR_EACH_SUM {
-        ivec headers = (ivec)load(header + panel * panel_bytes + part * sizeof(vec));
-        vec centred = multiply_add(to_float(headers & 255), splat(LEVELS(row)->negated_sum),
-                                   to_float(sums[panel][row][part]));
-        totals[panel][row][part] = multiply_add((vec)(headers & -256) * LEVELS(row)->scale, centred,
-                                                totals[panel][row][part]);
+        const vec zeros = load_zeros(header + panel * panel_bytes, part, format);
+        const vec scales = load_scales(header + panel * panel_bytes, part, format);
+        const vec centred =
+            multiply_add(zeros, splat(LEVELS(row)->negated_sum), to_float(sums[panel][row][part]));
+        totals[panel][row][part] =
+            multiply_add(scales * LEVELS(row)->scale, centred, totals[panel][row][part]);
     }
 #undef LEVELS
 }
 
-INLINE void multiply_codes(const struct linear *job, isize first_row, isize first_panel, int format,
-                           int num_rows, int num_panels) {
-    const isize size = job->group_size, width = staged_group_width(job), step = group_bytes(job);
-    const isize panel_bytes = count_groups(job) * step;
+INLINE void multiply_codes(const struct product *job, isize first_row, isize first_panel,
+                           int format, int num_rows, int num_panels) {
+    const struct matrix *matrix = &job->matrix;
+    const isize size = matrix->group_size, width = staged_group_width(matrix);
+    const isize step = group_bytes(matrix), panel_bytes = count_groups(matrix) * step;
     const float *x = job->x + first_row * width;
-    const char *group = job->panels + first_panel * panel_bytes;
+    const char *group = matrix->panels + first_panel * panel_bytes;
     tile_sums totals = {0};
     for (const char *end = group + panel_bytes; group < end; group += step) {
         UNROLL for (int panel = 0; panel < num_panels; panel++)

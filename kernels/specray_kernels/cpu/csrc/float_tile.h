@@ -1,16 +1,12 @@
 /* A tile of a product with float weights. Every output is one running sum over the inputs in order,
  * whatever tile computes it: that is what makes a row's result independent of the batch. */
 #pragma once
-#include "vector.h"
+#include "product.h"
 
-#define PANEL 16
 #define PARTS (PANEL / LANES) /* vectors in a line of a panel */
-#define TILE_PANELS 2         /* at most; a matrix has a multiple of it */
 #define PREFETCH_BYTES 4096
 
 typedef vec tile_sums[TILE_PANELS][TILE_ROWS][PARTS];
-
-INLINE isize line_bytes(int format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
 
 /* A bfloat16 is the top half of a float32. With eight lanes, a shift and a mask are the quickest
  * way to widen a line, into its even and its odd outputs. */
@@ -25,7 +21,7 @@ INLINE void load_line(vec parts[PARTS], const char *line, int format) {
 #endif
 }
 
-INLINE void store_line(const struct linear *job, isize row, isize panel, const vec parts[PARTS],
+INLINE void store_line(const struct product *job, isize row, isize panel, const vec parts[PARTS],
                        int format) {
     UNROLL for (int part = 0; part < PARTS; part++) {
         const isize column = panel * PANEL + part * LANES;
@@ -36,7 +32,7 @@ INLINE void store_line(const struct linear *job, isize row, isize panel, const v
             v = part ? (vec){a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}
                      : (vec){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
 #endif
-        store_upto(job->out + row * job->num_outputs + column, v, job->num_outputs - column);
+        store_upto(job->out + row * job->out_stride + column, v, job->matrix.num_outputs - column);
     }
 }
 
@@ -46,11 +42,11 @@ INLINE void add_products(vec sums[PARTS], vec input, const vec weights[PARTS]) {
 }
 
 /* `format`, `num_rows` and `num_panels` are constants once inlined, so the sums are registers. */
-INLINE void multiply_floats(const struct linear *job, isize first_row, isize first_panel,
+INLINE void multiply_floats(const struct product *job, isize first_row, isize first_panel,
                             int format, int num_rows, int num_panels) {
-    const isize depth = job->num_inputs, panel_bytes = depth * line_bytes(format);
-    const float *x = job->x + first_row * depth;
-    const char *line = job->panels + first_panel * panel_bytes;
+    const isize depth = job->matrix.num_inputs, panel_bytes = depth * line_bytes(format);
+    const float *x = job->x + first_row * job->x_stride;
+    const char *line = job->matrix.panels + first_panel * panel_bytes;
     tile_sums sums = {0};
     _Pragma("GCC unroll 2") for (isize i = 0; i < depth; i++, line += line_bytes(format)) {
         UNROLL for (int panel = 0; panel < num_panels; panel++) {
@@ -58,7 +54,7 @@ INLINE void multiply_floats(const struct linear *job, isize first_row, isize fir
             __builtin_prefetch(line + panel * panel_bytes + PREFETCH_BYTES);
             load_line(weights, line + panel * panel_bytes, format);
             UNROLL for (int row = 0; row < num_rows; row++)
-                add_products(sums[panel][row], splat(x[row * depth + i]), weights);
+                add_products(sums[panel][row], splat(x[row * job->x_stride + i]), weights);
         }
     }
     UNROLL for (int panel = 0; panel < num_panels; panel++)

@@ -1,4 +1,6 @@
-/* The kernels' arguments. interface.py says what each op computes. */
+/* The kernels' arguments. interface.py says what each op computes, and operands.py what its records
+ * hold. Every field is one word, so that module.c can fill any struct from a call's arguments.
+ * Strides count floats. */
 #pragma once
 
 #include <stddef.h>
@@ -6,17 +8,43 @@
 
 typedef ptrdiff_t isize;
 
-enum format { FLOAT32, BFLOAT16, FLOAT16, /* codes: */ FP8, INT8, INT4 };
+enum format { FLOAT32, BFLOAT16, FLOAT16, /* codes: */ FP8, INT8, INT4, NVFP4, MXFP4 };
+enum activation { SILU, GELU_TANH, SIGMOID, GPT_OSS };
 
 #define MAX_GROUP_SIZE 256
 
-struct linear {
-    float *out;         /* [num_rows, num_outputs] */
-    const float *x;     /* [num_rows, num_inputs] */
+/* A weight, or a stack of them. */
+struct matrix {
     const char *panels; /* as panels.py lays them out */
-    int format;
-    isize num_rows, num_outputs, num_inputs;
+    const float *bias, *factors;
+    const int32_t *input_order;
+    isize format, num_outputs, num_inputs;
     isize group_size, num_unused; /* of codes */
+};
+
+struct ragged {
+    const int32_t *positions, *query_starts, *context_lens, *block_starts, *block_ids;
+    const int64_t *ancestors;
+    isize num_requests;
+};
+
+struct cache {
+    float *rows;
+    isize num_halves, num_blocks, num_kv_heads, block_size, width; /* its shape */
+};
+
+struct linear {
+    struct matrix matrix; /* a stack of num_heads */
+    float *out;           /* [num_rows, num_heads, num_outputs] */
+    const float *x;
+    isize num_rows, num_heads, row_stride, head_stride;
+};
+
+struct rms_norm {
+    float *out;
+    const float *x, *weight;
+    double eps;
+    isize num_rows, width, stride;
 };
 
 struct add_rms_norm {
@@ -24,39 +52,100 @@ struct add_rms_norm {
     const float *x;
     float *residual;
     const float *weight;
-    float eps;
+    double eps;
     isize num_rows, width;
 };
 
-struct silu_mul {
+struct gate {
     float *out;
-    const float *gate_up;
+    const float *gates, *values;
+    isize activation, num_rows, width, gate_stride, value_stride;
+};
+
+struct soft_cap {
+    float *logits;
+    double cap;
     isize num_rows, width;
 };
 
-struct layer {
-    float *qkv;   /* [tokens, num_heads + 2 * num_kv_heads, head_dim] */
-    float *cache; /* [2, num_blocks, num_kv_heads, block_size, head_dim] */
-    isize num_heads, num_kv_heads, head_dim, num_blocks, block_size;
+struct route {
+    float *weights;
+    int32_t *ids;
+    const float *logits, *bias;
+    double scale;
+    isize num_rows, num_experts, top_k, is_softmax, renormalize, num_groups, top_k_groups;
+};
+
+struct mix_experts {
+    struct matrix gate_up, down;
+    float *out;
+    const float *x, *weights;
+    const int32_t *ids;
+    isize num_experts, activation, num_rows, top_k;
+};
+
+struct rotate {
+    float *x;
+    const float *cos_sin;
+    const int32_t *positions;
+    isize num_rows, num_heads, dim, row_stride, head_stride;
 };
 
 struct rope_store {
-    struct layer layer;
+    struct cache cache;
+    float *qkv;
     const float *cos_sin, *qk_norm;
-    float eps;
     const int32_t *positions, *slots;
-    isize num_rows;
+    double eps;
+    isize value_norm, num_rows, num_heads, stride;
 };
 
 struct attention {
-    struct layer layer;
+    struct cache cache;
+    struct ragged ragged;
     float *out;
-    const int32_t *positions, *query_starts, *context_lens, *block_starts, *block_ids;
-    const int64_t *ancestors;
-    isize num_requests, window, first_position;
+    const float *queries, *sinks;
+    double scale, soft_cap;
+    isize stride, num_heads, window, first_position;
 };
 
-struct truncate {
+struct latent_attention {
+    struct attention attention;
+    const int32_t *selected; /* [tokens, top_k], or NULL */
+    isize top_k, head_dim, latent_dim;
+};
+
+struct select_keys {
+    struct cache cache;
+    struct ragged ragged;
+    int32_t *out;
+    const float *queries, *weights;
+    isize num_heads, head_dim, top_k, first_position;
+};
+
+/* A delta net, with the requests' states and inputs. */
+struct recurrence {
+    struct ragged ragged;
+    float *states, *inputs;
+    const float *convolution, *decay_rates, *decay_biases;
+    isize width, num_channels; /* of the convolution */
+    isize state_stride, num_key_heads, num_value_heads, key_dim, value_dim;
+};
+
+struct delta_net {
+    struct recurrence net;
+    float *out;
+    const float *qkvz, *ba, *norm;
+    double eps;
+    isize qkvz_stride, ba_stride;
+};
+
+struct commit_delta_net {
+    struct recurrence net;
+    const int32_t *num_kept;
+};
+
+struct truncate_logits {
     float *logits;
     const float *temperature;
     const int32_t *top_k;
@@ -82,21 +171,21 @@ struct rank {
 
 struct penalize; /* in table.h */
 
-/* One instruction set's build of every kernel. */
+/* Each is the name of a kernel, of the struct that it takes, and of its Python function. */
+#define FOR_EACH_KERNEL(X)                                                                  \
+    X(linear) X(rms_norm) X(add_rms_norm) X(gate) X(soft_cap) X(route) X(mix_experts)       \
+    X(rotate) X(rope_store) X(attention) X(latent_attention) X(select_keys) X(delta_net)    \
+    X(commit_delta_net) X(truncate_logits) X(sample) X(rank) X(penalize)
+
+/* One instruction set's build of the kernels. */
 struct kernels {
-    void (*linear)(const struct linear *);
-    void (*add_rms_norm)(const struct add_rms_norm *);
-    void (*silu_mul)(const struct silu_mul *);
-    void (*rope_store)(const struct rope_store *);
-    void (*attention)(const struct attention *);
-    void (*truncate)(const struct truncate *);
-    void (*sample)(const struct sample *);
-    void (*rank)(const struct rank *);
-    void (*penalize)(const struct penalize *);
+#define FIELD(name) void (*name)(const struct name *);
+    FOR_EACH_KERNEL(FIELD)
+#undef FIELD
 };
 
 extern const struct kernels portable_kernels;
 #ifdef __x86_64__
 extern const struct kernels avx2_kernels;
-void avx512_linear(const struct linear *);
+extern const struct kernels avx512_kernels; /* only the products; the others are NULL */
 #endif

@@ -1,4 +1,4 @@
-/* The matrix product, cut into tiles and tasks. Weights are widened in registers, so a step reads
+/* Matrix products, cut into tiles and tasks. Weights are widened in registers, so a step reads
  * each one once, at its stored size. */
 #pragma once
 #include "code_tile.h"
@@ -7,7 +7,7 @@
 
 #define TASK_BYTES (256 << 10) /* weights that stay in the L2 cache while all rows pass */
 
-INLINE void multiply_rows(const struct linear *job, isize row, isize panel, isize end, int format,
+INLINE void multiply_rows(const struct product *job, isize row, isize panel, isize end, int format,
                           int num_rows) {
     /* Independent sums keep the multipliers busy, so take as many as fit in the registers. */
     const int num_panels = num_rows <= 2 || PARTS == 1 ? TILE_PANELS : 1;
@@ -16,7 +16,7 @@ INLINE void multiply_rows(const struct linear *job, isize row, isize panel, isiz
         else multiply_floats(job, row, panel, format, num_rows, num_panels);
 }
 
-INLINE void multiply_panels(const struct linear *job, isize first, isize end, int format) {
+INLINE void multiply_panels(const struct product *job, isize first, isize end, int format) {
     isize row = 0;
     for (isize tiles = ceil_div(job->num_rows, TILE_ROWS); tiles; tiles--) {
         isize num_rows = ceil_div(job->num_rows - row, tiles);
@@ -27,38 +27,57 @@ INLINE void multiply_panels(const struct linear *job, isize first, isize end, in
     }
 }
 
-struct linear_split {
-    struct linear job;
-    isize num_strips, num_tasks; /* a strip has TILE_PANELS panels */
-};
-
-static void linear_task(const void *shared, isize task) {
-    const struct linear_split *split = shared;
-    const struct linear *job = &split->job;
-    isize first = split->num_strips * task / split->num_tasks * TILE_PANELS;
-    isize end = split->num_strips * (task + 1) / split->num_tasks * TILE_PANELS;
-    switch (job->format) {
-    case BFLOAT16: multiply_panels(job, first, end, BFLOAT16); break;
-    case FLOAT16: multiply_panels(job, first, end, FLOAT16); break;
-    case FP8: multiply_panels(job, first, end, FP8); break;
-    case INT8: multiply_panels(job, first, end, INT8); break;
-    case INT4: multiply_panels(job, first, end, INT4); break;
-    default: multiply_panels(job, first, end, FLOAT32);
+static void apply_factors_and_bias(const struct product *job, isize first, isize end) {
+    const struct matrix *matrix = &job->matrix;
+    for (isize row = 0; row < job->num_rows; row++) {
+        float *restrict out = job->out + row * job->out_stride;
+        if (matrix->factors) for (isize i = first; i < end; i++) out[i] *= matrix->factors[i];
+        if (matrix->bias) for (isize i = first; i < end; i++) out[i] += matrix->bias[i];
     }
 }
 
-static void linear(const struct linear *job) {
-    struct linear_split split = {*job, ceil_div(job->num_outputs, TILE_PANELS * PANEL)};
-    isize panel_bytes = job->num_inputs * line_bytes(job->format);
-    if (job->format >= FP8) {
-        split.job.x = stage_inputs(job);
-        panel_bytes = count_groups(job) * group_bytes(job);
+struct split {
+    const struct product *products;
+    isize num_parts; /* each product's tasks */
+};
+
+static void multiply_task(const void *shared, isize task) {
+    const struct split *split = shared;
+    const struct product *job = split->products + task / split->num_parts;
+    const isize num_strips = count_strips(&job->matrix), part = task % split->num_parts;
+    const isize first = num_strips * part / split->num_parts * TILE_PANELS;
+    const isize end = num_strips * (part + 1) / split->num_parts * TILE_PANELS;
+    switch (job->matrix.format) {
+#define CASE(format) case format: multiply_panels(job, first, end, format); break
+        CASE(FLOAT32); CASE(BFLOAT16); CASE(FLOAT16);
+        CASE(FP8); CASE(INT8); CASE(INT4); CASE(NVFP4); CASE(MXFP4);
+#undef CASE
     }
-    isize num_bytes = split.num_strips * TILE_PANELS * panel_bytes;
+    apply_factors_and_bias(job, first * PANEL, min(end * PANEL, job->matrix.num_outputs));
+}
+
+/* Runs products whose matrices are of one stack, all in one round of the pool. */
+static void multiply(struct product *products, isize count) {
+    const struct matrix *matrix = &products->matrix;
+    if (matrix->format >= FP8) stage_all(products, count);
+    isize most_rows = 0;
+    for (isize i = 0; i < count; i++) most_rows = max(most_rows, products[i].num_rows);
+    const isize num_bytes = count * matrix_bytes(matrix);
     /* A single tile of rows reuses no weights, so its tasks are longer, which helps prefetching. */
-    isize task_bytes = job->num_rows <= TILE_ROWS ? 4 * TASK_BYTES : TASK_BYTES;
-    isize num_tasks = ceil_div(num_bytes, task_bytes * pool_size()) * pool_size();
-    if (num_bytes * job->num_rows < TASK_BYTES / 4) num_tasks = 1;
-    split.num_tasks = min(num_tasks, split.num_strips);
-    pool_run(linear_task, &split, split.num_tasks);
+    const isize task_bytes = most_rows <= TILE_ROWS ? 4 * TASK_BYTES : TASK_BYTES;
+    const isize num_tasks = ceil_div(num_bytes, task_bytes * pool_size()) * pool_size();
+    const struct split split = {products, min(ceil_div(num_tasks, count), count_strips(matrix))};
+    if (num_bytes * most_rows >= TASK_BYTES / 4)
+        pool_run(multiply_task, &split, count * split.num_parts);
+    else for (isize i = 0; i < count; i++) multiply_task(&(struct split){products, 1}, i);
+}
+
+static void linear(const struct linear *job) {
+    const isize width = job->matrix.num_outputs;
+    struct product products[job->num_heads];
+    for (isize head = 0; head < job->num_heads; head++)
+        products[head] = (struct product){
+            one_of(&job->matrix, head), job->out + head * width, job->x + head * job->head_stride,
+            job->num_rows, .out_stride = job->num_heads * width, .x_stride = job->row_stride};
+    multiply(products, job->num_heads);
 }

@@ -1,4 +1,4 @@
-/* The Python module. It trusts its caller, CpuOps, for shapes and addresses. */
+/* The Python module. It trusts its caller, CpuOps, for shapes, types and the order of arguments. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -7,7 +7,7 @@
 
 enum level { PORTABLE, AVX2, AVX512 }; /* as LEVELS in __init__.py */
 
-static enum level best_level(void) {
+static enum level find_best_level(void) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) return AVX512;
     /* Every processor with these two also has F16C. */
@@ -16,103 +16,77 @@ static enum level best_level(void) {
     return PORTABLE;
 }
 
-static struct kernels choose(enum level level) {
-    struct kernels kernels = portable_kernels;
 #ifdef __x86_64__
-    if (level >= AVX2) kernels = avx2_kernels;
-    if (level == AVX512) kernels.linear = avx512_linear;
+#define CHOOSE(name, level)                                       \
+    (level == AVX512 && avx512_kernels.name ? avx512_kernels.name \
+     : level >= AVX2                        ? avx2_kernels.name   \
+                                            : portable_kernels.name)
+#else
+#define CHOOSE(name, level) portable_kernels.name
 #endif
-    return kernels;
+
+union word {
+    isize integer;
+    double real;
+};
+_Static_assert(sizeof(isize) == sizeof(double), "every field of a job must be one word");
+
+static PyObject *data_ptr_name;
+
+/* Turns an argument into words: an int or a float is itself, a tensor its address, None is NULL,
+ * and a tuple is its items. Returns the next word, or NULL after an error. */
+static char *read_argument(PyObject *argument, char *to, const char *end) {
+    if (PyTuple_Check(argument)) {
+        for (isize i = 0, size = PyTuple_Size(argument); to && i < size; i++)
+            to = read_argument(PyTuple_GetItem(argument, i), to, end);
+        return to;
+    }
+    union word word = {0};
+    if (PyLong_Check(argument)) word.integer = PyLong_AsSsize_t(argument);
+    else if (PyFloat_CheckExact(argument)) word.real = PyFloat_AsDouble(argument);
+    else if (argument != Py_None) {
+        PyObject *address = PyObject_CallMethodObjArgs(argument, data_ptr_name, NULL);
+        word.integer = address ? PyLong_AsSsize_t(address) : -1;
+        Py_XDECREF(address);
+    }
+    if (word.integer == -1 && PyErr_Occurred()) return NULL;
+    if (to == end) return PyErr_SetString(PyExc_TypeError, "too many arguments"), NULL;
+    __builtin_memcpy(to, &word, sizeof word);
+    return to + sizeof word;
 }
 
-/* Defines the Python function `op(level, *fields)`, which fills `struct op` and runs it without the
- * GIL. Addresses are read as "n", an integer of a pointer's size. */
-#define BIND(op, format, ...)                                                      \
-    static PyObject *py_##op(PyObject *module, PyObject *args) {                   \
-        int level;                                                                 \
-        struct op job;                                                             \
-        if (!PyArg_ParseTuple(args, "i" format, &level, __VA_ARGS__)) return NULL; \
-        Py_BEGIN_ALLOW_THREADS choose(level).op(&job);                             \
-        Py_END_ALLOW_THREADS Py_RETURN_NONE;                                       \
+static int fill(void *job, size_t num_bytes, PyObject *args) {
+    const char *end = (char *)job + num_bytes, *next = read_argument(args, job, end);
+    if (next && next < end) PyErr_SetString(PyExc_TypeError, "too few arguments");
+    return next == end;
+}
+
+/* Defines the Python function `name(level, *fields)`, which runs a kernel without the GIL. */
+#define BIND_KERNEL(name)                                           \
+    static PyObject *py_##name(PyObject *module, PyObject *args) {  \
+        struct { isize level; struct name job; } call;              \
+        if (!fill(&call, sizeof call, args)) return NULL;           \
+        Py_BEGIN_ALLOW_THREADS CHOOSE(name, call.level)(&call.job); \
+        Py_END_ALLOW_THREADS Py_RETURN_NONE;                        \
     }
 
-#define LAYER_FORMAT "(nnnnnnn)"
-#define LAYER                                                                       \
-    &job.layer.qkv, &job.layer.cache, &job.layer.num_heads, &job.layer.num_kv_heads, \
-        &job.layer.head_dim, &job.layer.num_blocks, &job.layer.block_size
-
-BIND(linear, "nnninnnnn", &job.out, &job.x, &job.panels, &job.format, &job.num_rows,
-     &job.num_outputs, &job.num_inputs, &job.group_size, &job.num_unused)
-BIND(add_rms_norm, "nnnnfnn", &job.out, &job.x, &job.residual, &job.weight, &job.eps,
-     &job.num_rows, &job.width)
-BIND(silu_mul, "nnnn", &job.out, &job.gate_up, &job.num_rows, &job.width)
-BIND(rope_store, LAYER_FORMAT "nnfnnn", LAYER, &job.cos_sin, &job.qk_norm, &job.eps,
-     &job.positions, &job.slots, &job.num_rows)
-BIND(attention, LAYER_FORMAT "nnnnnnnnnn", LAYER, &job.out, &job.positions, &job.query_starts,
-     &job.context_lens, &job.block_starts, &job.block_ids, &job.ancestors, &job.num_requests,
-     &job.window, &job.first_position)
-BIND(truncate, "nnnnnnn", &job.logits, &job.temperature, &job.top_k, &job.top_p, &job.min_p,
-     &job.num_rows, &job.width)
-BIND(sample, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,
-     &job.num_rows, &job.width, &job.first_id)
-BIND(rank, "nnnnnnnn", &job.scores, &job.ids, &job.logits, &job.temperature, &job.keys,
-     &job.num_rows, &job.width, &job.count)
-
-/* Converters for "O&". Every field of these two structs has a pointer's size, so a tuple of
- * integers in the fields' order fills one. */
-static int read_words(PyObject *tuple, void *to, size_t num_bytes) {
-    for (size_t i = 0; i < num_bytes / sizeof(isize); i++) {
-        PyObject *item = PyTuple_GetItem(tuple, i);
-        const isize word = item ? PyLong_AsSsize_t(item) : -1;
-        if (word == -1 && PyErr_Occurred()) return 0;
-        __builtin_memcpy((char *)to + i * sizeof word, &word, sizeof word);
+/* Defines `name(*fields)`, which keeps the GIL: an op on the table takes microseconds, and getting
+ * the GIL back may take milliseconds. */
+#define BIND_TABLE_OP(name, run)                                   \
+    static PyObject *py_##name(PyObject *module, PyObject *args) { \
+        struct name job;                                           \
+        if (!fill(&job, sizeof job, args)) return NULL;            \
+        run(&job);                                                 \
+        Py_RETURN_NONE;                                            \
     }
-    return 1;
-}
 
-static int read_table(PyObject *tuple, void *to) {
-    return read_words(tuple, to, sizeof(struct table));
-}
-
-static int read_batch(PyObject *tuple, void *to) {
-    return read_words(tuple, to, sizeof(struct batch));
-}
-
-#define TABLE_FORMAT "O&O&"
-#define TABLE read_table, &job.table, read_batch, &job.batch
-
-BIND(penalize, TABLE_FORMAT "nnn", TABLE, &job.logits, &job.width, &job.first_id)
-
-/* These three keep the GIL: they take microseconds, and getting it back may take milliseconds. */
-static PyObject *py_gather(PyObject *module, PyObject *args) {
-    struct gather job;
-    if (!PyArg_ParseTuple(args, TABLE_FORMAT, TABLE)) return NULL;
-    gather_batch(&job);
-    Py_RETURN_NONE;
-}
-
-static PyObject *py_accept(PyObject *module, PyObject *args) {
-    struct accept job;
-    if (!PyArg_ParseTuple(args, TABLE_FORMAT "nnnnn", TABLE, &job.committed, &job.num_kept,
-                          &job.sources, &job.sampled, &job.num_sampled))
-        return NULL;
-    accept_batch(&job);
-    Py_RETURN_NONE;
-}
-
-static PyObject *py_set_nodes(PyObject *module, PyObject *args) {
-    int32_t *draft_ids;
-    const int32_t *owners, *ids;
-    isize num_rows, width, node;
-    if (!PyArg_ParseTuple(args, "nnnnnn", &draft_ids, &owners, &ids, &num_rows, &width, &node))
-        return NULL;
-    for (isize row = 0; row < num_rows; row++)
-        draft_ids[owners[row] * MAX_DRAFT_NODES + node] = ids[row * width];
-    Py_RETURN_NONE;
-}
+FOR_EACH_KERNEL(BIND_KERNEL)
+BIND_TABLE_OP(gather, gather_batch)
+BIND_TABLE_OP(accept, accept_batch)
+BIND_TABLE_OP(set_nodes, set_draft_nodes)
 
 static PyObject *py_best_level(PyObject *module, PyObject *args) {
-    return PyLong_FromLong(best_level());
+    return PyLong_FromLong(find_best_level());
 }
 
 static PyObject *py_set_num_threads(PyObject *module, PyObject *args) {
@@ -122,15 +96,16 @@ static PyObject *py_set_num_threads(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-#define METHOD(name) {#name, py_##name, METH_VARARGS}
+#define METHOD(name) {#name, py_##name, METH_VARARGS},
 
 static PyMethodDef methods[] = {
-    METHOD(best_level), METHOD(set_num_threads), METHOD(linear),    METHOD(add_rms_norm),
-    METHOD(silu_mul),   METHOD(rope_store),      METHOD(attention), METHOD(truncate),
-    METHOD(sample),     METHOD(rank),            METHOD(penalize),  METHOD(gather),
-    METHOD(accept),     METHOD(set_nodes),       {NULL},
+    FOR_EACH_KERNEL(METHOD) METHOD(gather) METHOD(accept) METHOD(set_nodes)
+    METHOD(best_level) METHOD(set_num_threads) {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__native(void) {
+    data_ptr_name = PyUnicode_InternFromString("data_ptr");
+    return data_ptr_name ? PyModuleDef_Init(&definition) : NULL;
+}

@@ -1,8 +1,9 @@
 /* Presence, frequency and repetition penalties. */
 #pragma once
 
-#include "rowwise.h"
+#include "pool.h"
 #include "table.h"
+#include "vector.h"
 
 /* `stored` is as in the table's `counts`. */
 INLINE vec apply_penalties(vec logits, ivec stored, struct penalties penalties) {

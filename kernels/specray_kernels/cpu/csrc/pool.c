@@ -89,6 +89,15 @@ void pool_run(task_fn *run, const void *job, isize num_tasks) {
     pthread_mutex_unlock(&pool.owner);
 }
 
+void *allocate(isize num_bytes) {
+    void *memory = aligned_alloc(64, (num_bytes + 63) / 64 * 64);
+    if (!memory) {
+        fputs("specray: out of memory in a CPU kernel\n", stderr);
+        abort();
+    }
+    return memory;
+}
+
 static pthread_key_t scratch_key; /* frees a thread's scratch when it ends */
 
 static void create_scratch_key(void) { pthread_key_create(&scratch_key, free); }
@@ -100,12 +109,8 @@ float *pool_scratch(isize num_floats) {
     if (num_floats > capacity) {
         pthread_once(&once, create_scratch_key);
         free(scratch);
-        capacity = (2 * num_floats + 15) / 16 * 16;
-        scratch = aligned_alloc(64, capacity * sizeof(float));
-        if (!scratch) {
-            fputs("specray: out of memory in a CPU kernel\n", stderr);
-            abort();
-        }
+        capacity = 2 * num_floats;
+        scratch = allocate(capacity * sizeof(float));
         pthread_setspecific(scratch_key, scratch);
     }
     return scratch;

@@ -18,6 +18,23 @@ INLINE vec widen_float16(const char *from) {
     return (vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
+INLINE uvec widen_bytes(const char *from) {
+    uint8_t __attribute__((vector_size(LANES))) bytes;
+    __builtin_memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, uvec);
+}
+
+/* By arithmetic on all bytes at once, since there is no portable shuffle. Twice the magnitude of
+ * the codes 0 to 7 is the code itself, plus 1, 2 and 5 for the last three. */
+INLINE uvec decode_fp4(uvec codes) {
+    const uint32_t ones = 0x01010101;
+    const uvec index = codes & 7 * ones, is_large = codes >> 2 & ones, sign = codes >> 3 & ones;
+    const uvec size = index + (index & (is_large << 1 | is_large)) + ((index + ones) >> 2 & 2 * ones);
+    return FP4_ZERO * ones + size - (size << 1 & ((sign << 8) - sign));
+}
+
+INLINE vec in_register(vec v) { return v; }
+
 INLINE vec sum_each(const vec v[LANES]) {
     return (vec){sum(v[0]), sum(v[1]), sum(v[2]), sum(v[3]),
                  sum(v[4]), sum(v[5]), sum(v[6]), sum(v[7])};

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "noise.h"
-#include "rowwise.h"
+#include "pool.h"
+#include "vector.h"
 
 /* Turns a float's bits into an integer that sorts as the float does. It is its own inverse. */
 INLINE int32_t flip_negatives(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
@@ -48,7 +49,7 @@ INLINE float find_cutoff(const float *logits, const float *weights, isize width,
 }
 
 static void truncate_row(const void *shared, isize row) {
-    const struct truncate *job = shared;
+    const struct truncate_logits *job = shared;
     const isize width = job->width;
     const float temperature = job->temperature[row];
     if (temperature == 0) return;
@@ -69,7 +70,7 @@ static void truncate_row(const void *shared, isize row) {
         logits[i] = logits[i] < cutoff ? -__builtin_inff() : logits[i];
 }
 
-static void truncate_logits(const struct truncate *job) {
+static void truncate_logits(const struct truncate_logits *job) {
     for_each_row(truncate_row, job, job->num_rows, job->width);
 }
 

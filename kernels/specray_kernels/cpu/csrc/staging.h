@@ -1,15 +1,9 @@
 /* Prepares the inputs of a product with quantized weights, group by group. */
 #pragma once
 #include "pool.h"
-#include "vector.h"
+#include "product.h"
 
-INLINE int code_bits(int format) { return format == INT4 ? 4 : 8; }
-
-INLINE isize count_groups(const struct linear *job) {
-    return ceil_div(job->num_unused + job->num_inputs, job->group_size);
-}
-
-/* For integer weights, a group's inputs are rounded to 16 bits, which integer instructions multiply
+/* Except for fp8, a group's inputs are rounded to 16 bits, which integer instructions multiply
  * twice as fast as floats. The error is 2^-16 of the group's largest input. */
 struct __attribute__((may_alias)) levels {
     float scale, negated_sum;
@@ -17,8 +11,8 @@ struct __attribute__((may_alias)) levels {
 };
 
 /* The size of one staged group, in floats. For fp8, inputs are only padded to whole groups. */
-INLINE isize staged_group_width(const struct linear *job) {
-    return job->format == FP8 ? job->group_size : 2 + job->group_size / 2;
+INLINE isize staged_group_width(const struct matrix *matrix) {
+    return matrix->format == FP8 ? matrix->group_size : 2 + matrix->group_size / 2;
 }
 
 INLINE void round_group(struct levels *levels, const float *x, isize size, int format) {
@@ -40,26 +34,46 @@ INLINE void round_group(struct levels *levels, const float *x, isize size, int f
         }
         sums += shifted - rounder;
     }
-    levels->scale = top / INT16_MAX;
+    /* FP4_LEVELS are doubled, and widening an E4M3 scale divides it by 256. */
+    levels->scale = top / INT16_MAX * (format == NVFP4 ? 128 : format == MXFP4 ? 0.5f : 1);
     levels->negated_sum = -sum(sums) / (format == INT4 ? 16 : 1); /* int4 zeros are sixteenths */
 }
 
 /* [num_groups, num_rows, staged_group_width], so that a tile's rows lie together. */
-static const float *stage_inputs(const struct linear *job) {
-    const isize size = job->group_size, width = staged_group_width(job);
-    float *staged = pool_scratch(count_groups(job) * job->num_rows * width), *next = staged;
-    for (isize first = -job->num_unused; first < job->num_inputs; first += size)
-        for (isize row = 0; row < job->num_rows; row++, next += width) {
-            const float *x = job->x + row * job->num_inputs + first;
-            float padded[MAX_GROUP_SIZE];
-            if (first < 0 || first + size > job->num_inputs) {
-                for (isize i = 0; i < size; i++)
-                    padded[i] = first + i >= 0 && first + i < job->num_inputs ? x[i] : 0;
-                x = padded;
+static void stage_inputs(float *staged, const struct product *job) {
+    const struct matrix *matrix = &job->matrix;
+    const isize size = matrix->group_size, width = staged_group_width(matrix);
+    const int32_t *order = matrix->input_order;
+    for (isize first = -matrix->num_unused; first < matrix->num_inputs; first += size)
+        for (isize row = 0; row < job->num_rows; row++, staged += width) {
+            const float *inputs = job->x + row * job->x_stride, *x = inputs + first;
+            float gathered[MAX_GROUP_SIZE];
+            if (order || first < 0 || first + size > matrix->num_inputs) {
+                for (isize i = first; i < first + size; i++)
+                    gathered[i - first] =
+                        i >= 0 && i < matrix->num_inputs ? inputs[order ? order[i] : i] : 0;
+                x = gathered;
             }
-            if (job->format == FP8) __builtin_memcpy(next, x, size * sizeof(float));
-            else if (job->format == INT4) round_group((struct levels *)next, x, size, INT4);
-            else round_group((struct levels *)next, x, size, INT8);
+            struct levels *levels = (struct levels *)staged;
+            switch (matrix->format) {
+            case FP8: copy(staged, x, size); break;
+            case INT8: round_group(levels, x, size, INT8); break;
+            case INT4: round_group(levels, x, size, INT4); break;
+            case NVFP4: round_group(levels, x, size, NVFP4); break;
+            default: round_group(levels, x, size, MXFP4);
+            }
         }
-    return staged;
+}
+
+/* Replaces each product's inputs by their staged form, in the calling thread's scratch. */
+static void stage_all(struct product *products, isize count) {
+    const isize row_floats = count_groups(&products->matrix) * staged_group_width(&products->matrix);
+    isize num_rows = 0;
+    for (isize i = 0; i < count; i++) num_rows += products[i].num_rows;
+    float *staged = pool_scratch(num_rows * row_floats);
+    for (struct product *job = products; job < products + count; job++) {
+        stage_inputs(staged, job);
+        job->x = staged;
+        staged += job->num_rows * row_floats;
+    }
 }

@@ -124,3 +124,8 @@ void accept_batch(const struct accept *job) {
         table->num_computed[row] = end;
     }
 }
+
+void set_draft_nodes(const struct set_nodes *job) {
+    for (isize row = 0; row < job->num_rows; row++)
+        job->draft_ids[job->owners[row] * MAX_DRAFT_NODES + job->node] = job->ids[row * job->width];
+}

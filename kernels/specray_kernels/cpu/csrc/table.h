@@ -42,6 +42,12 @@ struct accept {
     isize num_sampled;
 };
 
+struct set_nodes {
+    int32_t *draft_ids;
+    const int32_t *owners, *ids;
+    isize num_rows, width, node;
+};
+
 struct penalize {
     struct table table;
     struct batch batch;
@@ -56,3 +62,4 @@ static inline int has_penalties(const struct table *table, isize row) {
 
 void gather_batch(const struct gather *);
 void accept_batch(const struct accept *);
+void set_draft_nodes(const struct set_nodes *);

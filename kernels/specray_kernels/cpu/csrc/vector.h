@@ -7,6 +7,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
+/* Twice the value of each E2M1 float is a whole number. Adding FP4_ZERO makes it unsigned. */
+#define FP4_ZERO 12
+#define FP4_LEVELS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
@@ -15,7 +19,14 @@ typedef uint16_t uhalves __attribute__((vector_size(4 * LANES)));
 INLINE vec multiply_add(vec a, vec b, vec c);
 INLINE ivec add_pair_products(ivec a, ivec b, ivec c); /* a and b have two int16 in each lane */
 INLINE vec widen_float16(const char *from);
+INLINE uvec widen_bytes(const char *from);
+INLINE uvec decode_fp4(uvec codes); /* replaces each byte by that entry of FP4_LEVELS */
 INLINE vec load_some(const float *from, isize count); /* count < LANES; the rest is zero */
+
+#if LANES == 8 /* AVX-512 builds only the products, which need neither */
+INLINE vec sum_each(const vec v[LANES]); /* lane i is the sum of v[i], in one order for all i */
+INLINE vec in_register(vec v); /* so that the compiler does not load it again for each use */
+#endif
 
 INLINE isize min(isize a, isize b) { return a < b ? a : b; }
 INLINE isize max(isize a, isize b) { return a > b ? a : b; }
@@ -23,6 +34,12 @@ INLINE isize ceil_div(isize a, isize b) { return (a + b - 1) / b; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE vec lesser(vec a, vec b) { return where(a > b, b, a); }
+INLINE vec greater(vec a, vec b) { return where(a < b, b, a); }
+
+INLINE void copy(float *to, const float *from, isize count) {
+    __builtin_memcpy(to, from, count * sizeof(float));
+}
 
 INLINE vec load(const void *from) {
     vec v;
