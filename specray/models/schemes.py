@@ -34,8 +34,9 @@ def read_scheme(config: _Config) -> Scheme:
 
 def _find_in(config: _Config) -> _Config | None:
     # MLX's key comes first, since MLX may leave the `quantization_config` of the model it converts.
-    keys = "quantization", "quantization_config", "compression_config"
-    return next(filter(None, (_read_object(config, key) for key in keys)), None)
+    if (mlx := config.get("quantization")) and isinstance(mlx, dict):
+        return mlx
+    return _read_object(config, "quantization_config") or _read_object(config, "compression_config")
 
 
 def _read_object(config: _Config, key: str) -> _Config | None:

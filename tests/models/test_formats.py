@@ -13,8 +13,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from specray.errors import ConfigError
 from specray.models.checkpoint import Checkpoint
 from specray.models.schemes import read_scheme
+from specray_kernels import select_ops
 from specray_kernels.quantized import Quantized, join
-from specray_kernels.reference import ReferenceOps
 from tests.support import published
 from tests.support.conformance import check_ranks
 from tests.support.logits import load_model, tiny_spec
@@ -129,7 +129,7 @@ def projections(writer):
 
 def check(folder, oracle):
     """Returns how many of a rank's matrices reached the kernels in each format."""
-    ops, formats = ReferenceOps(torch.device("cpu"), torch.float32), []
+    ops, formats = select_ops(torch.device("cpu"), torch.float32, 1), []
     pack = ops.pack
 
     def record(weight, bias=None):

@@ -96,10 +96,10 @@ def test_the_names_of_e4m3(read, fmt):
     [
         (AWQ, None, "INT4 (AWQ)", None),
         (compressed(), None, "INT4 (compressed-tensors)", None),
-        (compressed(activations=W4 | {"num_bits": 8}), None, "INT4", "activations in INT8,"),
-        (compressed(FP8, kv_cache_scheme=FP8), None, "FP8", "for its KV cache in FP8,"),
+        (compressed(activations=W4 | {"num_bits": 8}), None, "INT4", ": the activations (INT8)"),
+        (compressed(FP8, kv_cache_scheme=FP8), None, "FP8", ": the KV cache (FP8)"),
         (compressed(None, kv_cache_scheme=FP8, format="dense"), None, "unquantized", "KV cache"),
-        (NVFP4, {"kv_cache_quant_algo": "FP8"}, "NVFP4", "in FP4 and its KV cache in FP8,"),
+        (NVFP4, {"kv_cache_quant_algo": "FP8"}, "NVFP4", "(FP4) and the KV cache (FP8)"),
     ],
 )
 def test_a_schemes_name_and_what_stays_in_16_bits(read, config, beside, name, asked):
@@ -135,7 +135,7 @@ def count_bytes(spec, **settings):
         (AWQ | {"modules_to_not_convert": ["self_attn", "mlp.gate", "layers.0."]}, 16, 7.1875, 16),
         (GPTQ | {"dynamic": {"-:.*attn.*": {}}, "lm_head": True}, 16, 4.25, 4.25),
         (GPTQ | {"desc_act": True}, 4.25, 16, 16),
-        (compressed(ignore=["lm_head", "re:.*self_attn.*"]), 16, 5, 16),
+        (compressed(ignore=["lm_head", "re:.*self_attn.*", "model.layers.0"]), 16, 5, 16),
         (compressed(config_groups=BY_LAYER, format="mixed-precision"), 6.375, 6.375, 4.5),
         (NVFP4 | {"exclude_modules": ["lm_head", "model.layers.*.self_attn*"]}, 16, 4.5, 16),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED}, 16, 13.125, 8.25),

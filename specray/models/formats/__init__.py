@@ -33,7 +33,7 @@ MARKS = (
 def find_matrix(module: Module) -> StoredMatrix:
     if ".qweight" in module:
         has_row_per_input = module.find(".qweight", "I32").shape[:1] == module.shape[1:]
-        return (awq if has_row_per_input else gptq).find_matrix(module)
+        return awq.find_matrix(module) if has_row_per_input else gptq.find_matrix(module)
     if ".weight_packed" in module:
         return compressed_tensors.find_matrix(module)
     if ".weight_scale_2" in module:

@@ -6,10 +6,11 @@ The nibbles of a word, from the lowest, are those of its outputs 0, 2, 4, 6, 1, 
 from typing import Any
 
 import msgspec
+import torch
 from torch import Tensor
 
 from specray.models.formats import configs
-from specray.models.formats.stored import Module, StoredMatrix, as_bytes, count_words, pack, unpack
+from specray.models.formats.stored import Module, StoredMatrix, as_bytes, count_words
 from specray.models.specs.model import Scheme, Storage
 from specray.models.tensor_files import FLOATS
 
@@ -45,16 +46,20 @@ def find_matrix(module: Module) -> StoredMatrix:
     scales = module.find(".scales", *FLOATS).t()
     tile, zeros = module.find_tile(".scales", scales), None
     if ".qzeros" in module:
-        zeros = _unpack(module.find(".qzeros", "I32", shape=(scales.shape[1], num_words))).T
+        stored = as_bytes(module.find(".qzeros", "I32", shape=(scales.shape[1], num_words)))
+        zeros = _by_output(stored & 15, stored >> 4)
 
     def read_codes(rows: range, inputs: range) -> Tensor:
         part = words[inputs.start : inputs.stop, rows.start // 8 : count_words(rows.stop, 4)]
-        codes = _unpack(part).narrow(1, rows.start % 8, len(rows))
-        return as_bytes(pack(codes.T, 4))
+        # Pairing the inputs first leaves half as many bytes to transpose, which is the slow part.
+        even, odd = as_bytes(part[::2]), as_bytes(part[1::2])
+        codes = _by_output(even & 15 | odd << 4, even >> 4 | odd & 240)
+        return codes.narrow(0, rows.start % 8, len(rows))
 
     return StoredMatrix("int4", num_inputs, read_codes, tile, scales, zeros)
 
 
-def _unpack(words: Tensor) -> Tensor:
-    """To a byte for each output, in order."""
-    return unpack(as_bytes(words), 4).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+def _by_output(low: Tensor, high: Tensor) -> Tensor:
+    """[outputs, n], from what the low and the high nibbles of [n, bytes] hold."""
+    nibbles = torch.stack([low.T.contiguous(), high.T.contiguous()], dim=1)
+    return nibbles.view(-1, 2, 4, len(low)).transpose(1, 2).reshape(-1, len(low))

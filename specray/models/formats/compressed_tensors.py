@@ -4,6 +4,7 @@
 is divided by its `weight_global_scale`. Weights that take a byte each are laid out as in fp8.py.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -82,10 +83,12 @@ def read_scheme(raw: dict[str, Any]) -> Scheme:
 
 
 def _match(targets: tuple[str, ...]) -> tuple[str, ...]:
+    """A plain name stands for that one module, and not for those inside it."""
     if "Linear" in targets:
         return configs.ALL_MODULES
+    names = "|".join(re.escape(each) for each in targets if not each.startswith("re:"))
     expressions = (each.removeprefix("re:") for each in targets if each.startswith("re:"))
-    return *expressions, *configs.match_names(x for x in targets if not x.startswith("re:"))
+    return *expressions, f"({names})$"
 
 
 def _read_tile(weights: _Weights) -> Tile:

@@ -82,7 +82,7 @@ def make_scheme(
         except re.error as error:
             raise ValueError(f"{pattern!r} is no regular expression: {error}") from None
     widest = max((x.format for x in storages if x.format), key=BITS.__getitem__, default="")
-    formats = {"activations": " and ".join(sorted(set(activations))), "KV cache": kv_cache}
-    wishes = " and ".join(f"its {what} in {format}" for what, format in formats.items() if format)
-    note = wishes and f"the checkpoint asks for {wishes}, which specray keeps in 16 bits"
+    asked = {"activations": "/".join(sorted(set(activations))), "KV cache": kv_cache}
+    kept = " and ".join(f"the {what} ({format})" for what, format in asked.items() if format)
+    note = kept and f"kept in 16 bits or more, though its config asks for fewer: {kept}"
     return Scheme(widest, tuple(dict.fromkeys(tiles)), name, note, zero_offset, tuple(storages))

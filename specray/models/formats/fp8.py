@@ -15,7 +15,7 @@ from specray.models.formats.stored import Module, StoredMatrix, Tile, read_rows
 from specray.models.specs.model import Scheme, Storage
 from specray.models.tensor_files import FLOATS
 
-WHOLE_TILES = ((0, 0), (1, 0))  # a scale for the matrix, or one for each output
+_WHOLE_TILES = ((0, 0), (1, 0))  # a scale for the matrix, or one for each output
 
 _E4M3 = re.compile(r"(torch\.)?(float8_|fp8_|f8_)?e4m3(fn)?", re.IGNORECASE)
 _SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")  # the last holds the bits of E8M0
@@ -39,7 +39,7 @@ def read_scheme(raw: dict[str, Any]) -> Scheme:
     )
     storages = [Storage(floats), configs.store(configs.ALL_MODULES, "fp8", block)]
     kv_cache = "FP8" if raw.get("kv_cache_scheme") else None
-    return configs.make_scheme("FP8", storages, (block, *WHOLE_TILES), ["FP8"], kv_cache)
+    return configs.make_scheme("FP8", storages, (block, *_WHOLE_TILES), ["FP8"], kv_cache)
 
 
 def find_matrix(module: Module) -> StoredMatrix:
@@ -91,4 +91,4 @@ def find_signed_zeros(module: Module, bits: int, tile: Tile) -> Tensor | None:
     zeros = module.find(".weight_zero_point", "I8")
     zeros = zeros.reshape(-1, 1) if zeros.ndim < 2 else zeros
     module.files.check_shape(f"{module.name}.weight_zero_point", zeros, module.count_tiles(tile))
-    return (zeros.int() + 2 ** (bits - 1)).byte()
+    return (zeros.int() + (1 << bits - 1)).byte()

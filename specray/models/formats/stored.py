@@ -27,6 +27,8 @@ CodeReader = Callable[[range, range], Tensor]
 
 FP4_TILES = {"nvfp4": (1, 16), "mxfp4": (1, 32)}
 
+_GROUP_SIZES = [size for size in range(GROUP_UNIT, MAX_GROUP_SIZE + 1) if size.bit_count() == 1]
+
 
 @dataclass(frozen=True)
 class Module:
@@ -111,29 +113,28 @@ class StoredMatrix:
         num_fillers = num_pieces * size - counts
         tiles = torch.repeat_interleave(num_pieces)
 
-        sorted_groups, order = groups.sort(stable=True)
-        places = torch.arange(len(order)) + (num_fillers.cumsum(0) - num_fillers)[sorted_groups]
-        input_order = torch.zeros(len(tiles) * size, dtype=torch.int32)
-        input_order[places] = order.int()
+        sorted_groups, by_group = groups.sort(stable=True)
+        fillers_before = (num_fillers.cumsum(0) - num_fillers)[sorted_groups]
+        order = torch.full((len(tiles) * size,), -1)
+        order[torch.arange(len(columns)) + fillers_before] = by_group
+        fillers = (order < 0).nonzero()[:, 0]
+        order[fillers] = 0
 
-        num_before = columns.start % GROUP_UNIT
-        stored = unpack(
-            self.read_codes(rows, range(columns.start - num_before, columns.stop)), bits
-        )
-        codes = self._spread_zeros(rows, tiles).byte().repeat_interleave(size, dim=1)
-        codes[:, places] = stored[:, order + num_before]
-        return self._assemble(rows, size, pack(codes, bits), tiles, input_order)
+        inputs = range(columns.start - columns.start % GROUP_UNIT, columns.stop)
+        stored = unpack(self.read_codes(rows, inputs), bits)
+        codes = stored.gather(1, (order + columns.start - inputs.start).expand(len(rows), -1))
+        codes[:, fillers] = self._spread_zeros(rows, tiles)[:, fillers // size]
+        return self._assemble(rows, size, pack(codes, bits), tiles, order.int())
 
     def _choose_scattered_size(self, counts: Tensor) -> int:
         """A rank has only a part of each group, so smaller pieces may take less memory."""
         if self.format in FP4_TILES:
             return self.tile[1]
-        sizes = [
-            GROUP_UNIT << shift for shift in range((MAX_GROUP_SIZE // GROUP_UNIT).bit_length())
-        ]
-        return min(
-            sizes, key=lambda n: int((counts + -counts % n).sum()) * count_bits(self.format, n)
-        )
+
+        def count_row_bits(size: int) -> float:
+            return int((counts + -counts % size).sum()) * count_bits(self.format, size)
+
+        return min(_GROUP_SIZES, key=count_row_bits)
 
     def _assemble(
         self, rows: range, size: int, codes: Tensor, tiles: Tensor, order: Tensor | None = None

@@ -70,7 +70,7 @@ class WeightSizes:
     def _count_layer(self, name: str, layer: LayerSpec) -> float:
         hidden_size, mlp, cache = self.model.hidden_size, layer.mlp, layer.mixer.cache_spec(1)
         mixer = _DELTA_NET if cache and cache.group == RECURRENT else _ATTENTION
-        counts = {mixer: layer.mixer.count_parameters(hidden_size)}
+        counts: dict[_Projections, int] = {mixer: layer.mixer.count_parameters(hidden_size)}
         if isinstance(mlp, MoeSpec):
             counts[_SHARED] = mlp.shared.count_parameters(hidden_size) if mlp.shared else 0
             counts[_EXPERTS] = mlp.count_parameters(hidden_size) - counts[_SHARED]
