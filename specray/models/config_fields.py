@@ -9,6 +9,7 @@ import torch
 
 from specray.errors import ConfigError
 from specray.models.specs.gqa import GqaSpec, RopeSpec
+from specray.models.specs.mla import MlaSpec
 from specray.models.specs.mlps import DenseSpec
 
 # `dynamic` and `longrope` change their table as the context grows, which a KV cache cannot follow.
@@ -23,8 +24,7 @@ def read_gqa(
     partial_rope: bool = False,  # whether it heeds `partial_rotary_factor`
 ) -> list[GqaSpec]:
     """Each layer's attention."""
-    if not getattr(config, "is_causal", True):
-        raise ConfigError("is_causal false is not supported")
+    _check_causal(config)
     num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
     if num_heads % num_kv_heads:
         raise ConfigError("num_attention_heads is no multiple of num_key_value_heads")
@@ -34,6 +34,24 @@ def read_gqa(
         GqaSpec(num_heads, num_kv_heads, head_dim, rope, window, qkv_bias, output_bias)
         for window in _read_windows(config, sliding)
     ]
+
+
+def read_mla(config: Any) -> MlaSpec:
+    from transformers.modeling_rope_utils import yarn_apply_mscale  # workers must run without it
+
+    _check_causal(config)
+    head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+    return MlaSpec(
+        num_heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        latent_dim=config.kv_lora_rank,
+        unrotated_dim=config.qk_nope_head_dim,
+        value_dim=config.v_head_dim,
+        rope=read_rope(config, config.qk_rope_head_dim),
+        interleaved=bool(getattr(config, "rope_interleave", True)),
+        scale=yarn_apply_mscale(config.rope_parameters, head_dim**-0.5),
+        bias=config.attention_bias,
+    )
 
 
 def read_dense(config: Any, bias: bool = False) -> DenseSpec:
@@ -72,6 +90,11 @@ def read_max_positions(config: Any) -> int:
     if rope["rope_type"] == "yarn":
         scaled = (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
     return int(max(config.max_position_embeddings, scaled))
+
+
+def _check_causal(config: Any) -> None:
+    if not getattr(config, "is_causal", True):
+        raise ConfigError("is_causal false is not supported")
 
 
 def _read_windows(config: Any, sliding: bool) -> list[int]:

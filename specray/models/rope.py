@@ -25,3 +25,15 @@ def order_for_kernels(rope: RopeSpec, head_dim: int) -> Tensor:
     unrotated = head_dim // 2 - rotated
     parts = torch.arange(head_dim).split([rotated, rotated, unrotated, unrotated])
     return torch.cat([parts[0], parts[2], parts[1], parts[3]])
+
+
+def order_pairs(num_heads: int, head_dim: int, rotated: range, interleaved: bool) -> Tensor:
+    """A permutation of all heads' values, after which `Ops.rotate` suits their part `rotated`.
+
+    Interleaved rope pairs neighbours, so the even values of that part move before the odd ones.
+    """
+    order = torch.arange(num_heads * head_dim).view(num_heads, head_dim)
+    if interleaved:
+        part = order[:, rotated.start : rotated.stop]
+        part.copy_(torch.cat([part[:, ::2], part[:, 1::2]], 1))
+    return order.flatten()

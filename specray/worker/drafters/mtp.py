@@ -11,6 +11,7 @@ from specray.models.families import FAMILIES
 from specray.models.sharding import ShardLoader
 from specray.models.specs.gqa import GqaSpec
 from specray.models.specs.heads import MtpSpec
+from specray.models.specs.mla import MlaSpec
 from specray.models.specs.model import LayerSpec
 from specray.worker.drafters.head import FIRST_POSITION, LayerHead
 
@@ -21,7 +22,7 @@ class Mtp(LayerHead):
     def __init__(self, spec: MtpSpec, loader: ShardLoader, target: Model) -> None:
         model, prefix = spec.model, spec.model.mtp_prefixes[0]
         layer = cast(LayerSpec, model.mtp_layer)
-        attention = replace(cast(GqaSpec, layer.mixer), first_position=FIRST_POSITION)
+        attention = replace(cast(GqaSpec | MlaSpec, layer.mixer), first_position=FIRST_POSITION)
         family = FAMILIES[model.family]
         self._mtp = family.load_mtp(loader, prefix.removesuffix("."), attention, layer.mlp)
         super().__init__(target, model.hidden_size, self._mtp.layer)
