@@ -28,7 +28,7 @@ Raggeds = Mapping[int, Ragged]  # the batch as each cache group sees it, by `Cac
 class States(NamedTuple):
     """[T, hidden size] each."""
 
-    embedded: Tensor
+    embedded: Tensor  # what `Model.embed` gives
     tapped: list[Tensor]  # the inputs of the layers that were asked for
     last: Tensor  # the last layer's output
     normed: Tensor  # the same after the final norm
@@ -44,7 +44,10 @@ class Model(Protocol):
     lm_head: Matrix  # this rank's share of the vocabulary
 
     def embed(self, token_ids: Tensor, table: Matrix | None = None) -> Tensor:
-        """`table` replaces the model's own embeddings, and is split among the ranks like them."""
+        """The embeddings as they are stored, also for a model that goes on to scale them.
+
+        `table` replaces the model's own, and is split among the ranks like them.
+        """
 
     def forward(
         self,
@@ -54,7 +57,10 @@ class Model(Protocol):
         taps: tuple[int, ...] = (),
         rows: Tensor | None = None,  # if given, `last` and `normed` have only these tokens
     ) -> States:
-        """Writes the tokens into the paged caches. Recurrent states stay as they are."""
+        """Writes the tokens into the paged caches. Recurrent states stay as they are.
+
+        If `rows` are fewer than the tokens, they ascend, and are the last ones of their requests.
+        """
 
     def logits(self, normed: Tensor) -> Tensor:
         """[R, this rank's share of the vocabulary], in float32."""

@@ -40,11 +40,14 @@ class Family(ABC):
             hidden_size=config.hidden_size,
             num_heads=config.num_attention_heads,
             layers=tuple(self.read_layers(config)),
-            max_positions=read_max_positions(config),
+            max_positions=self.read_max_positions(config),
             eps=config.rms_norm_eps,
             tied_embeddings=config.tie_word_embeddings,
             scheme=read_scheme(quantization) if quantization else None,
         )
+
+    def read_max_positions(self, config: Any) -> int:
+        return read_max_positions(config)
 
     @abstractmethod
     def read_layers(self, config: Any) -> Sequence[LayerSpec]: ...

@@ -1,6 +1,6 @@
 """RMSNorm, fused with the residual's addition."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -19,3 +19,7 @@ class RmsNorm:
     def add_and_norm(self, x: Tensor, residual: Tensor) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of the sum."""
         return self.ops.add_rms_norm(x, residual, self.weight, self.eps)
+
+    def scaled(self, factor: Tensor | float) -> "RmsNorm":
+        """This norm followed by a multiplication, in one op."""
+        return replace(self, weight=self.weight * factor)

@@ -30,8 +30,9 @@ class Gqa(Mixer):
         self.cache_spec = PagedCache(2, len(kv_heads), dim, spec.window)
         self._ops = loader.ops
         self._has_gate = spec.output_gate
+        values = {} if spec.keys_as_values else {f"{name}.v_proj": keys}
         self._qkv = loader.column_parallel(
-            {f"{name}.q_proj": q_rows, f"{name}.k_proj": keys, f"{name}.v_proj": keys},
+            {f"{name}.q_proj": q_rows, f"{name}.k_proj": keys, **values},
             spec.qkv_bias,
             spec.input_size,
             _order_qkv(spec, len(heads), len(kv_heads)),
@@ -41,8 +42,8 @@ class Gqa(Mixer):
         if qk_norms:
             norm_weights = torch.stack([norm.weight for norm in qk_norms])
             norm_weights = norm_weights[:, order_for_kernels(spec.rope, dim)].contiguous()
-        cos_sin = loader.cos_sin(spec.rope, dim)
-        self._rope = RopeParams(cos_sin, norm_weights, spec.value_norm, loader.spec.eps)
+        self.cos_sin = loader.cos_sin(spec.rope, dim)
+        self._rope = RopeParams(self.cos_sin, norm_weights, spec.value_norm, loader.spec.eps)
         own_heads = Shard(spec.num_heads, heads)
         self._params = AttentionParams(
             num_heads=len(heads),
@@ -75,13 +76,16 @@ class Gqa(Mixer):
 
 
 def _order_qkv(spec: GqaSpec, num_heads: int, num_kv_heads: int) -> Tensor | None:
-    """The order that the kernels need the outputs of qkv in, if it is not the stored one."""
+    """The order that the kernels need the outputs of qkv in, if it is not the stored one.
+
+    With `keys_as_values` it repeats the keys' rows, which spares every pass a copy.
+    """
     dim = spec.head_dim
-    if 2 * len(spec.rope.frequencies) == dim and not spec.output_gate:
+    if 2 * len(spec.rope.frequencies) == dim and not (spec.output_gate or spec.keys_as_values):
         return None
     num_q_rows = num_heads * (1 + spec.output_gate)
     by_head = torch.arange((num_q_rows + 2 * num_kv_heads) * dim).view(-1, dim)
     q_rows, keys, values = by_head.split([num_q_rows, num_kv_heads, num_kv_heads])
     queries, *gates = q_rows.view(num_heads, -1, dim).unbind(1)
-    order = order_for_kernels(spec.rope, dim)
+    order, values = order_for_kernels(spec.rope, dim), keys if spec.keys_as_values else values
     return torch.cat([queries[:, order], keys[:, order], values, *gates]).flatten()

@@ -25,6 +25,7 @@ class GqaSpec:
     qk_norm: bool = False  # for families whose config decides this
     scale: float | None = None  # of the scores, if it is not head_dim^-0.5
     value_norm: bool = False  # an RMSNorm without a weight, on each value head
+    keys_as_values: bool = False  # there is no `v_proj`; values are `k_proj`'s raw outputs
     sinks: bool = False  # each head has one more logit, with no value
     # Each head of `q_proj` has a gate after its query. Its sigmoid multiplies the head's result.
     output_gate: bool = False
@@ -32,9 +33,21 @@ class GqaSpec:
     first_position: int = 0  # no token attends to those before it
 
     def count_parameters(self, hidden_size: int) -> int:
-        num_projected = self.num_heads * (1 + self.output_gate) + 2 * self.num_kv_heads
+        num_projected = self.num_heads * (1 + self.output_gate)
+        num_projected += self.num_kv_heads * (2 - self.keys_as_values)
         qkv = num_projected * (self.input_size or hidden_size)
         return (qkv + self.num_heads * hidden_size) * self.head_dim
 
     def cache_spec(self, num_ranks: int) -> CacheSpec | None:
         return PagedCache(2, -(-self.num_kv_heads // num_ranks), self.head_dim, self.window)
+
+
+@dataclass(frozen=True)
+class SharedKvSpec(GqaSpec):
+    """Attention with queries only. It reads the KV of the last layer that has the same window."""
+
+    def count_parameters(self, hidden_size: int) -> int:
+        return 2 * self.num_heads * self.head_dim * hidden_size
+
+    def cache_spec(self, num_ranks: int) -> None:
+        return None

@@ -1,0 +1,61 @@
+"""Tiny Gemmas, as settings of `save_model`. Their windows are shorter than the tests' prompts."""
+
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny import save_model
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, FULL, SLIDING],
+    "sliding_window": 7,
+    "query_pre_attn_scalar": 100,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_GEMMA4 = {"sliding_window": 7, "global_head_dim": 16, "final_logit_softcapping": 5.0}
+_WIDE = {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "attention_k_eq_v": True,
+    "num_key_value_heads": 3,
+    "num_global_key_value_heads": 1,
+}
+LIKE_12B = {"model_type": "gemma4_unified_text", **_GEMMA4, **_WIDE}
+LIKE_31B = LIKE_12B | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+LIKE_26B = LIKE_31B | {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 20,
+}
+LIKE_E2B = _GEMMA4 | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": [FULL, SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 256,
+}
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    save_file({name: x.clone() for name, x in edit(load_file(path)).items()}, path)
+
+
+def recentre(tensors):
+    """Factors start around 1, or they would mute what they multiply. Gemma 4's attention does not
+    scale its scores, so large norms of queries would make it magnify rounding errors."""
+    shifts = {"layer_scalar": 1.0, "scale": 1.0, "q_norm.weight": -0.6}
+    return {
+        name: x + sum(shift for end, shift in shifts.items() if name.endswith(end))
+        for name, x in tensors.items()
+    }
+
+
+def save_gemma(folder, **settings):
+    save_model(folder, **settings)
+    edit_tensors(folder, recentre)
+    return str(folder)
