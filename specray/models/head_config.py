@@ -2,14 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from specray.errors import ConfigError
 from specray.models import hub
 from specray.models.checkpoint import peek_names
 from specray.models.config import parse_spec, read_json
-from specray.models.specs.heads import EagleSpec, HeadSpec, MedusaSpec, MtpSpec
+from specray.models.specs.gqa import GqaSpec, SharedKvSpec
+from specray.models.specs.heads import AssistantSpec, EagleSpec, HeadSpec, MedusaSpec, MtpSpec
 from specray.models.specs.model import ModelSpec, Source
+
+_ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
+_ASSISTED_FAMILIES = ("gemma4_text", "gemma4_unified_text")
 
 
 def read_head(name: str, folder: Path, target: ModelSpec) -> HeadSpec | None:
@@ -18,6 +22,8 @@ def read_head(name: str, folder: Path, target: ModelSpec) -> HeadSpec | None:
     try:
         if "medusa_num_heads" in raw:
             return _read_medusa(source, raw, target)
+        if raw.get("model_type") in _ASSISTANT_TYPES:
+            return _read_assistant(source, raw, target)
         if (kind := raw.get("speculators_model_type", "eagle3")) != "eagle3":
             raise ConfigError(f"speculators_model_type {kind!r} is not supported, only 'eagle3'")
         if "speculators_model_type" in raw or "draft_vocab_size" in raw:
@@ -58,11 +64,7 @@ def _read_eagle(source: Source, raw: dict[str, Any], target: ModelSpec) -> Eagle
     if model.num_layers != 1:
         raise ConfigError(f"it has {model.num_layers} layers, and only heads of one are supported")
     tap_size = raw.get("target_hidden_size") or model.hidden_size
-    if tap_size != target.hidden_size or model.num_embeddings < target.vocab_size:
-        raise ConfigError(
-            f"it is made for a hidden size of {tap_size} and {model.num_embeddings} tokens, but "
-            f"the target has {target.hidden_size} and {target.vocab_size}"
-        )
+    _check_sizes(tap_size, model.num_embeddings, target)
     taps = _read_taps(raw, target.num_layers)
     draft_vocab_size = raw.get("draft_vocab_size") or model.num_embeddings
     size = (len(taps) * tap_size + draft_vocab_size) * model.hidden_size
@@ -88,3 +90,53 @@ def _read_taps(raw: dict[str, Any], num_layers: int) -> tuple[int, ...]:
     if not all(tap in range(num_layers + 1) for tap in taps):
         raise ConfigError(f"it reads the layers {list(taps)}, but the target has {num_layers}")
     return taps
+
+
+def _read_assistant(source: Source, raw: dict[str, Any], target: ModelSpec) -> AssistantSpec:
+    from transformers import AutoConfig  # workers must run without it
+
+    if target.family not in _ASSISTED_FAMILIES:
+        raise ConfigError(f"it reads the KV of a Gemma 4, but the target is a {target.family}")
+    quantization, config = raw.get("quantization_config"), AutoConfig.for_model(**raw)
+    own = {"quantization_config": quantization, "tie_word_embeddings": config.tie_word_embeddings}
+    # The family refuses a model none of whose layers has KV, so they are marked as shared below.
+    text = config.text_config.to_dict() | own | {"architectures": None, "num_kv_shared_layers": 0}
+    model = parse_spec(source, text)
+    _check_sizes(config.backbone_hidden_size, model.num_embeddings, target)
+    layers = [replace(x, mixer=_share_kv(cast(GqaSpec, x.mixer), target)) for x in model.layers]
+    model = replace(model, layers=tuple(layers), vocab_size=target.vocab_size)
+    # Its embeddings serve only as its LM head. The projections map 2 states in, and 1 out.
+    size = replace(model, tied_embeddings=True).num_parameters
+    size += 3 * target.hidden_size * model.hidden_size
+    spec = AssistantSpec(source.name, source.revision, model, size)
+    if not config.use_ordered_embeddings:
+        return spec
+    count, top_k = config.num_centroids, config.centroid_intermediate_top_k
+    if not 0 < top_k <= count or model.num_embeddings % count:
+        raise ConfigError(
+            f"num_centroids {count} must divide its {model.num_embeddings} tokens, and be no less "
+            f"than a positive centroid_intermediate_top_k, which is {top_k}"
+        )
+    return replace(spec, num_centroids=count, top_k_centroids=top_k)
+
+
+def _share_kv(attention: GqaSpec, target: ModelSpec) -> SharedKvSpec:
+    """The same attention, reading the target's layers that have its window."""
+    window = f"a window of {attention.window}" if attention.window else "no window"
+    mixers = (cast(GqaSpec, layer.mixer) for layer in target.layers)
+    if not (theirs := next((x for x in mixers if x.window == attention.window), None)):
+        raise ConfigError(f"it has a layer with {window}, and the target has none")
+    for name in ("num_kv_heads", "head_dim", "rope"):
+        if (value := getattr(attention, name)) != getattr(theirs, name):
+            values = "" if name == "rope" else f": {value} against {getattr(theirs, name)}"
+            raise ConfigError(f"its layers with {window} and the target's differ in {name}{values}")
+    return SharedKvSpec(**vars(attention))
+
+
+def _check_sizes(hidden_size: int, num_embeddings: int, target: ModelSpec) -> None:
+    """Those of the target that a head was made for."""
+    if hidden_size != target.hidden_size or num_embeddings < target.vocab_size:
+        raise ConfigError(
+            f"it is made for a hidden size of {hidden_size} and {num_embeddings} tokens, but "
+            f"the target has {target.hidden_size} and {target.vocab_size}"
+        )

@@ -127,7 +127,8 @@ class Runner:
     def _run_head(self, stage: int, inputs: Inputs) -> Tensor:
         assert self.head
         self.model.ops.gather(self.table.tensors, inputs.batch)
-        caches = self.caches.buffers[self._num_own_caches :]
+        buffers = self.caches.buffers
+        caches = [buffers[index] for index in self.head.borrowed] + buffers[self._num_own_caches :]
         return self.head.predict(stage, inputs.batch.token_ids, caches, inputs.raggeds)
 
     def _profile_peak(self) -> int:

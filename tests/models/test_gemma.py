@@ -15,15 +15,14 @@ from specray.models.specs.model import Source
 from specray_kernels.reference import ReferenceOps
 from tests.support.conformance import check_ranks, check_serving
 from tests.support.gemma import (
-    FULL,
     GEMMA3,
     LIKE_12B,
     LIKE_26B,
     LIKE_31B,
     LIKE_E2B,
-    SLIDING,
     edit_tensors,
     save_gemma,
+    with_rope,
 )
 from tests.support.heads import hidden_states
 from tests.support.logits import Chunk, all_logits, allocate, load_model, make_pass, tiny_spec
@@ -152,10 +151,6 @@ def test_asking_for_some_rows_changes_neither_them_nor_taps_nor_caches(e2b, taps
     assert_close((states, other_caches), (expected, caches), atol=0, rtol=0, equal_nan=True)
 
 
-def rope(**full):
-    return {"rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": 1e4}, FULL: full}}
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
@@ -167,9 +162,9 @@ def rope(**full):
         ({"vocab_size_per_layer_input": 200}, "vocab_size_per_layer_input 200"),
         ({"enable_moe_block": True}, "needs num_experts"),
         ({"num_attention_heads": 3}, "cannot share 2 KV heads"),
-        (rope(rope_type="dynamic", factor=2.0, rope_theta=1e6), "rope_type 'dynamic'"),
+        (with_rope(rope_type="dynamic", factor=2.0, rope_theta=1e6), "rope_type 'dynamic'"),
         (
-            rope(rope_type="linear", factor=2.0, rope_theta=1e6, partial_rotary_factor=0.5),
+            with_rope(rope_type="linear", factor=2.0, rope_theta=1e6, partial_rotary_factor=0.5),
             "does not fit a head_dim of 16",
         ),
     ],

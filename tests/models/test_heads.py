@@ -49,18 +49,19 @@ class Pair:
         self.head = build_head(head_spec, weights, self.target, MAX_LEN)
         self._target_caches = allocate(self.target.cache_specs)
         self._caches = allocate(self.head.cache_specs)
+        self._specs = [*self.target.cache_specs, *self.head.cache_specs]
         self._padding = padding
 
     def observe(self, chunk):
-        specs = [*self.target.cache_specs, *self.head.cache_specs]
-        token_ids, raggeds = make_pass(specs, [chunk], self._padding)
+        token_ids, raggeds = make_pass(self._specs, [chunk], self._padding)
         states = self.target.forward(token_ids, self._target_caches, raggeds, self.head.taps)
         self.head.observe(token_ids, states, self._caches, raggeds)
 
     def predict(self, depth, chunk):
-        token_ids, raggeds = make_pass(self.head.cache_specs, [chunk], self._padding)
+        token_ids, raggeds = make_pass(self._specs, [chunk], self._padding)
         stage = min(depth, self.head.num_stages - 1)
-        return self.head.predict(stage, token_ids, self._caches, raggeds)[: len(chunk.token_ids)]
+        caches = [self._target_caches[index] for index in self.head.borrowed] + self._caches
+        return self.head.predict(stage, token_ids, caches, raggeds)[: len(chunk.token_ids)]
 
 
 def read_specs(settings):

@@ -1,6 +1,8 @@
 """Tiny Gemmas, as settings of `save_model`. Their windows are shorter than the tests' prompts."""
 
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tiny import save_model
 
@@ -40,6 +42,10 @@ LIKE_E2B = _GEMMA4 | {
 }
 
 
+def with_rope(**full):
+    return {"rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": 1e4}, FULL: full}}
+
+
 def edit_tensors(folder, edit):
     path = folder / "model.safetensors"
     save_file({name: x.clone() for name, x in edit(load_file(path)).items()}, path)
@@ -59,3 +65,28 @@ def save_gemma(folder, **settings):
     save_model(folder, **settings)
     edit_tensors(folder, recentre)
     return str(folder)
+
+
+def save_assistant(folder, target_settings, **overrides):
+    """For the target of those settings. Returns transformers' module."""
+    text = {"num_key_value_heads": 2, "head_dim": 8} | target_settings
+    text |= {"vocab_size": 256, "hidden_size": 24, "intermediate_size": 40}
+    text |= {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]}
+    text |= {"num_attention_heads": 2 * text["num_key_value_heads"], "num_kv_shared_layers": 3}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text |= {"enable_moe_block": False, "use_double_wide_mlp": False}
+    text |= {"final_logit_softcapping": None}
+    model_type = text["model_type"].replace("_text", "_assistant")
+    settings = {"backbone_hidden_size": 48, "num_centroids": 16, "centroid_intermediate_top_k": 5}
+    torch.manual_seed(1)
+    config = AutoConfig.for_model(model_type, text_config=text, **settings | overrides)
+    assistant = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    tensors = {
+        name: x.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        if x.is_floating_point()
+        else torch.randperm(len(x))
+        for name, x in assistant.state_dict().items()
+    }
+    assistant.load_state_dict(recentre(tensors))
+    assistant.save_pretrained(folder)
+    return assistant

@@ -43,3 +43,11 @@ class EagleSpec(HeadSpec):
 @dataclass(frozen=True)
 class MtpSpec(HeadSpec):
     pass
+
+
+@dataclass(frozen=True)
+class AssistantSpec(HeadSpec):
+    """Gemma 4's assistant. All layers of `model` read the target's KV."""
+
+    num_centroids: int = 0  # equal clusters of the vocabulary; with 0, all tokens get logits
+    top_k_centroids: int = 0  # the clusters whose tokens get logits

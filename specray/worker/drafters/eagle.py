@@ -17,7 +17,10 @@ from specray.worker.drafters.head import FIRST_POSITION, LayerHead
 
 
 class Eagle(LayerHead):
-    """It uses the target's embedding and LM head, unless its checkpoint has its own."""
+    """It uses the target's embedding and LM head, unless its checkpoint has its own.
+
+    It reads embeddings unscaled, as vLLM does, even if the target scales them.
+    """
 
     def __init__(self, spec: EagleSpec, loader: ShardLoader, target: Model) -> None:
         size, tap_size, weights = spec.model.hidden_size, target.spec.hidden_size, loader.weights

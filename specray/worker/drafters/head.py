@@ -32,6 +32,7 @@ class Head(ABC):
 
     num_stages = 1  # how many kinds of pass it has; deeper drafts repeat the last kind
     taps: tuple[int, ...] = ()  # what `Model.forward` must be asked for
+    borrowed: tuple[int, ...] = ()  # the target's caches that `predict` gets before the head's own
 
     def __init__(self, target: Model, feature_size: int, window: int) -> None:
         features = PagedCache(1, 1, feature_size, window)
@@ -62,7 +63,6 @@ class Head(ABC):
     @abstractmethod
     def _extract_features(self, states: States) -> Tensor: ...
 
-    @abstractmethod
     def _step(
         self,
         stage: int,
@@ -71,7 +71,11 @@ class Head(ABC):
         caches: Sequence[Cache],
         ragged: Ragged,
     ) -> tuple[Tensor, Tensor]:
-        """The guess at these tokens' features, and this rank's share of the logits."""
+        """The guess at these tokens' features, and this rank's share of the logits.
+
+        A head that reads several cache groups overrides `predict` instead.
+        """
+        raise NotImplementedError
 
     def _gather_logits(self, logits: Tensor) -> Tensor:
         return self._target.group.gather_columns(logits, self._target.spec.vocab_size)

@@ -6,7 +6,8 @@ from typing import Any
 from specray.models.base import Model
 from specray.models.checkpoint import Weights
 from specray.models.sharding import ShardLoader
-from specray.models.specs.heads import EagleSpec, HeadSpec, MedusaSpec, MtpSpec
+from specray.models.specs.heads import AssistantSpec, EagleSpec, HeadSpec, MedusaSpec, MtpSpec
+from specray.worker.drafters.assistant import Assistant
 from specray.worker.drafters.eagle import Eagle
 from specray.worker.drafters.head import Head
 from specray.worker.drafters.medusa import Medusa
@@ -16,6 +17,7 @@ HEADS: dict[type[HeadSpec], Callable[[Any, ShardLoader, Model], Head]] = {
     MedusaSpec: Medusa,
     EagleSpec: Eagle,
     MtpSpec: Mtp,
+    AssistantSpec: Assistant,
 }
 
 
