@@ -15,6 +15,8 @@ from specray.models.specs.gemma import GemmaSpec
 from specray.models.specs.gqa import SharedKvSpec
 from specray_kernels.quantized import widen
 
+_MIX = 0.5**0.5  # the weight of each of the two terms of a per-layer embedding
+
 
 class GemmaDecoder(Decoder):
     """Layers that share another's KV come last, so cache i is still that of layer i."""
@@ -90,20 +92,18 @@ class PerLayerEmbeddings:
         tokens = Shard(spec.num_per_layer_embeddings, loader.group.share(spec.vocab_size))
         table = loader.read("model.embed_tokens_per_layer", tokens, columns, quantize=False)
         self.table = loader.ops.pack(widen(table).to(dtype))
-        self._table_scale = _rounded_root(self._size, dtype) * 0.5**0.5
+        self._table_scale = _rounded_root(self._size, dtype) * _MIX
         self._projection = loader.column_parallel({"model.per_layer_model_projection": columns})
         # Gemma divides the projection by the root of the hidden size. Before a norm, that is the
         # same as multiplying eps by the hidden size.
         eps = spec.eps * spec.hidden_size
-        self._norm = loader.norm("model.per_layer_projection_norm", self._size, eps).scaled(
-            0.5**0.5
-        )
+        self._norm = loader.norm("model.per_layer_projection_norm", self._size, eps).scaled(_MIX)
 
     def __call__(self, table_rows: Tensor, scaled_embeddings: Tensor) -> Tensor:
         """[T, layers, per-layer size]"""
         x = self._ops.linear(scaled_embeddings, self._projection)
         x = self._norm(x.view(-1, self._size)).view_as(x).add_(table_rows * self._table_scale)
-        return x.unflatten(1, (-1, self._size))
+        return x.view(len(x), -1, self._size)
 
 
 def _rounded_root(size: int, dtype: torch.dtype) -> float:
