@@ -55,7 +55,7 @@ def test_logits_on_one_to_three_ranks_and_the_count_of_parameters(tmp_path, vari
     assert replace(spec, vocab_size=256).num_parameters == sum(x.numel() for x in matrices)
 
 
-@pytest.mark.parametrize(("variant", "num_ranks"), [("gemma 3", 1), ("26B-A4B", 1), ("E2B", 2)])
+@pytest.mark.parametrize(("variant", "num_ranks"), [("gemma 3", 1), ("26B-A4B", 2), ("E2B", 1)])
 def test_speculation_preemption_and_prefix_hits_change_no_bit(tmp_path, variant, num_ranks):
     check_serving(save_gemma(tmp_path, **VARIANTS[variant]), num_ranks=num_ranks)
 
