@@ -5,11 +5,13 @@ from typing import Any
 from specray.models.config_fields import read_dense, read_gqa
 from specray.models.family import Family
 from specray.models.layer import Layer
+from specray.models.mixers import Mixer
 from specray.models.mixers.gqa import Gqa
 from specray.models.mlps import Mlp
 from specray.models.mlps.dense import DenseMlp
 from specray.models.sharding import ShardLoader
 from specray.models.specs.gqa import GqaSpec
+from specray.models.specs.mlps import DenseSpec, MoeSpec
 from specray.models.specs.model import LayerSpec
 
 
@@ -18,20 +20,29 @@ class Qwen3(Family):
     model_type = "qwen3"
 
     def read_layers(self, config: Any) -> list[LayerSpec]:
-        mlp, bias = read_dense(config), config.attention_bias
+        bias = config.attention_bias
         attentions = read_gqa(config, qkv_bias=bias, output_bias=bias)
-        return [LayerSpec(attention, mlp) for attention in attentions]
+        return [
+            LayerSpec(attention, self.read_mlp(config, index))
+            for index, attention in enumerate(attentions)
+        ]
 
-    def load_layer(self, loader: ShardLoader, name: str, mixer: GqaSpec, mlp: Any) -> Layer:
-        input_norm, attention = loader.norm(f"{name}.input_layernorm"), f"{name}.self_attn"
-        q_norm, k_norm = (loader.norm(f"{attention}.{x}_norm", mixer.head_dim) for x in "qk")
+    def read_mlp(self, config: Any, index: int) -> DenseSpec | MoeSpec:
+        return read_dense(config)
+
+    def load_layer(self, loader: ShardLoader, name: str, mixer: Any, mlp: Any) -> Layer:
         return Layer(
             loader.group,
-            input_norm,
-            mixer=Gqa(loader, attention, mixer, qk_norms=(q_norm, k_norm)),
+            input_norm=loader.norm(f"{name}.input_layernorm"),
+            mixer=self.load_mixer(loader, name, mixer),
             mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
             mlp=self.load_mlp(loader, f"{name}.mlp", mlp),
         )
+
+    def load_mixer(self, loader: ShardLoader, name: str, spec: GqaSpec) -> Mixer:
+        """`name` is the layer's."""
+        q_norm, k_norm = (loader.norm(f"{name}.self_attn.{x}_norm", spec.head_dim) for x in "qk")
+        return Gqa(loader, f"{name}.self_attn", spec, qk_norms=(q_norm, k_norm))
 
     def load_mlp(self, loader: ShardLoader, name: str, spec: Any) -> Mlp:
         return DenseMlp(loader, name, spec)
