@@ -1,7 +1,8 @@
 """How large the caches are, given what the loaded workers report."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from specray.errors import ConfigError
@@ -9,6 +10,7 @@ from specray.protocol.caches import FULL_CONTEXT, RECURRENT, Limits, MemoryRepor
 from specray.protocol.drafts import MAX_NODES
 
 _STATES_PER_SEQ = 3  # a request's own, and snapshots for the prefix cache
+_MIN_STATES = 2
 
 
 class CacheSize(NamedTuple):
@@ -16,16 +18,21 @@ class CacheSize(NamedTuple):
     num_blocks: dict[int, int]  # by group
 
 
-def size_for(num_blocks: int, report: MemoryReport, limits: Limits) -> CacheSize:
-    """The caches in which a group without a window would have `num_blocks`."""
+def size_for(
+    num_blocks: int, report: MemoryReport, limits: Limits, num_states: int | None = None
+) -> CacheSize:
+    """The caches in which a group without a window would have `num_blocks`.
+
+    Without `num_states`, recurrent states get about as much memory as the paged caches.
+    """
     size, counts = limits.block_size, {}
     for group, block_bytes in report.block_bytes.items():
         if group == FULL_CONTEXT:
             counts[group] = num_blocks
-        elif group == RECURRENT:  # the states get about as much memory as the paged caches
+        elif group == RECURRENT:
             paged_bytes = sum(report.block_bytes.values()) - block_bytes
             count = num_blocks * paged_bytes // block_bytes if paged_bytes else num_blocks
-            counts[group] = max(2, min(count, _STATES_PER_SEQ * limits.max_num_seqs))
+            counts[group] = num_states or max(_MIN_STATES, min(count, _count_useful_states(limits)))
         else:  # beside its window, a request holds two drafts in flight and its head's next one
             each = (group + 3 * MAX_NODES) // size + 2
             prompts = 2 * limits.max_num_batched_tokens // size
@@ -42,42 +49,68 @@ def size_target_caches(
 ) -> CacheSize:
     """One size for all ranks: room for `most` tokens, or as many as fit, but `least` at least."""
     everyone, size = [*ranks, *drafters], limits.block_size
-    fitting = [_count_fitting(rank, everyone, limits, -(-most // size)) for rank in ranks]
-    if min(fitting) * size < least:
-        tightest = ranks[fitting.index(min(fitting))]
-        missing = _count_missing_bytes(tightest, everyone, limits, -(-least // size))
+    least_blocks = -(-least // size)
+    missing, device = max(
+        (_count_missing_bytes(rank, everyone, limits, least_blocks, _MIN_STATES), rank.device)
+        for rank in ranks
+    )
+    if missing > 0:
         raise ConfigError(
             f"{missing / 2**30:.2f} GiB of memory are missing for a KV cache of {least} tokens on "
-            f"{tightest.device}: lower --max-model-len or --kv-cache-tokens, or on GPUs raise "
+            f"{device}: lower --max-model-len or --kv-cache-tokens, or on GPUs raise "
             "--gpu-memory-utilization or --tensor-parallel-size"
         )
-    return size_for(min(fitting), ranks[0], limits)
+    return _fit(ranks, everyone, limits, least_blocks, -(-most // size))
 
 
 def size_drafter_caches(
     own: MemoryReport, everyone: Sequence[MemoryReport], limits: Limits, most: int
 ) -> CacheSize:
     """For the target's `most` tokens, if they fit. With fewer, some requests go without drafts."""
-    fitting = _count_fitting(own, everyone, limits, most // limits.block_size)
-    return size_for(max(1, fitting), own, limits)
+    most_blocks = max(1, most // limits.block_size)
+    all_fit = _count_missing_bytes(own, everyone, limits, most_blocks, _MIN_STATES) <= 0
+    return _fit([own], everyone, limits, most_blocks if all_fit else 1, most_blocks)
 
 
-def _count_fitting(
-    own: MemoryReport, everyone: Sequence[MemoryReport], limits: Limits, most_blocks: int
-) -> int:
-    def is_too_many(num_blocks: int) -> bool:
-        return _count_missing_bytes(own, everyone, limits, num_blocks) > 0
+def _fit(
+    workers: Sequence[MemoryReport],
+    everyone: Sequence[MemoryReport],
+    limits: Limits,
+    least_blocks: int,
+    most_blocks: int,
+) -> CacheSize:
+    """One size for `workers`. Recurrent states get the memory that the paged caches leave: about
+    half, but less if those need it for `least_blocks`, and more if they stop at `most_blocks`."""
 
-    return bisect_left(range(1, most_blocks + 1), True, key=is_too_many)
+    def fits(num_blocks: int, num_states: int | None = None) -> bool:
+        sizes = num_blocks, num_states
+        return all(_count_missing_bytes(own, everyone, limits, *sizes) <= 0 for own in workers)
+
+    num_blocks = _find_largest(least_blocks, most_blocks, fits)
+    num_states = _find_largest(_MIN_STATES, _count_useful_states(limits), partial(fits, num_blocks))
+    return size_for(num_blocks, workers[0], limits, num_states)
+
+
+def _find_largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
+    """`least`, if no larger number fits."""
+    return least + bisect_left(range(least + 1, most + 1), True, key=lambda count: not fits(count))
+
+
+def _count_useful_states(limits: Limits) -> int:
+    return _STATES_PER_SEQ * limits.max_num_seqs
 
 
 def _count_missing_bytes(
-    own: MemoryReport, everyone: Sequence[MemoryReport], limits: Limits, num_blocks: int
+    own: MemoryReport,
+    everyone: Sequence[MemoryReport],
+    limits: Limits,
+    num_blocks: int,
+    num_states: int | None,
 ) -> int:
-    """Workers on one device split it so that each holds equally many tokens."""
+    """Workers on one device split it so that each holds equally many tokens and states."""
     sharing = [report for report in everyone if report.device == own.device]
     needed = sum(report.peak_bytes for report in sharing)
     for report in sharing:
-        counts = size_for(num_blocks, report, limits).num_blocks
+        counts = size_for(num_blocks, report, limits, num_states).num_blocks
         needed += sum(count * report.block_bytes[group] for group, count in counts.items())
     return needed - min(report.free_bytes for report in sharing)
