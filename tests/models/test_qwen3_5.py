@@ -13,6 +13,7 @@ from specray.models.head_config import find_mtp
 from specray.models.parallel import Group
 from specray.worker.drafters.heads import build_head
 from specray_kernels.reference import ReferenceOps
+from tests.support.block_fp8 import store_as_fp8
 from tests.support.conformance import GREEDY, PROMPTS, check_ranks, check_serving
 from tests.support.logits import (
     MAX_LEN,
@@ -79,6 +80,13 @@ def test_the_reference_ops_match_transformers(dense):
 def test_a_wrapper_is_served_as_its_text_model(tmp_path, model_type, settings, stacked, tensor):
     oracle = wrap(save_qwen(tmp_path, settings), model_type, VISION, stacked)
     assert f"model.layers.0.{tensor}" in peek_names(tmp_path)
+    check_ranks(tiny_spec(tmp_path), [1, 2], oracle=oracle)
+
+
+@pytest.mark.parametrize("settings", [MOE, NEXT], ids=["3.5", "next"])
+def test_block_fp8_that_leaves_b_and_a_as_they_are(tmp_path, settings):
+    save_qwen(tmp_path, settings)
+    oracle = store_as_fp8(tmp_path, ("_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"))
     check_ranks(tiny_spec(tmp_path), [1, 2], oracle=oracle)
 
 

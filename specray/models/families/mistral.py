@@ -10,6 +10,7 @@ from specray.models.specs.model import LayerSpec
 class Mistral(Llama):
     architecture = "MistralForCausalLM"
     model_type = "mistral"
+    wrappers = ("Mistral3ForConditionalGeneration",)
 
     def read_layers(self, config: Any) -> list[LayerSpec]:
         mlp = read_dense(config)
