@@ -11,6 +11,7 @@ from specray.errors import ConfigError
 from specray.models.checkpoint import Checkpoint, peek_names
 from specray.models.head_config import find_mtp
 from specray.models.parallel import Group
+from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.drafters.heads import build_head
 from specray_kernels.reference import ReferenceOps
 from tests.support.block_fp8 import store_as_fp8
@@ -178,6 +179,22 @@ def test_a_draft_model_of_the_family_is_rolled_back_exactly(dense, tmp_path):
         assert accepted > 15
         assert (accepted == drafted) == is_twin
         assert all_free(llm._engine.scheduler.cache)
+
+
+def test_a_draft_model_of_the_family_reads_only_what_follows_its_snapshot(dense, monkeypatch):
+    llm = LLM(dense, speculative_model=dense, proposers="draft", num_speculative_tokens=3, **SMALL)
+    history, short = list(range(50)), GREEDY.model_copy(update={"max_tokens": 10})
+    llm.generate([history], short)
+    launch, counts = DraftModel._launch, []
+
+    def counting_launch(self, orders, num_read):
+        counts.extend(num_read)
+        return launch(self, orders, num_read)
+
+    monkeypatch.setattr(DraftModel, "_launch", counting_launch)
+    (answer,) = llm.generate([[*history, 9, 8, 7]], short)
+    assert 0 < sum(counts) < 20
+    assert answer.speculation.accepted_tokens == answer.speculation.drafted_tokens > 0
 
 
 def test_forked_choices_each_go_on_from_their_own_copy_of_the_state(dense):

@@ -56,14 +56,16 @@ class DraftModel(ChainDrafter):
         return Result((), self._drafts)
 
     def draft(self, orders: abc.Sequence[DraftOrder]) -> Callable[[], list[Draft]]:
-        """A request that the step's budget leaves behind gets no draft yet."""
+        """A request that the step's budget or a snapshot leaves behind gets no draft yet."""
         budget, fitted, num_read = self.runner.settings.max_num_batched_tokens, [], []
         # Later passes of a recurrent model hold the whole draft, and must fit the budget too.
         longest = budget // len(orders) if self.runner.is_recurrent and orders else MAX_NODES
         for num_uncomputed, order, sequence, blocks in self._resident(orders):
             count, length = num_uncomputed, min(order.num_tokens, longest)
-            if count > budget:
-                count, length = budget, 0
+            self.cache.snapshot(blocks, sequence.num_computed)
+            most = min([budget, *(at - sequence.num_computed for at in blocks.snapshot_points)])
+            if count > most:
+                count, length = most, 0
             # The last draft token needs no slot: nothing is computed from it.
             end = sequence.num_computed + count - 1
             if not self.cache.grow(blocks, end + length):
