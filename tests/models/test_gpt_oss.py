@@ -1,11 +1,15 @@
 """gpt-oss against transformers."""
 
 import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specray.errors import ConfigError
 from specray_kernels.reference import ReferenceOps
 from tests.support.conformance import check_ranks, check_serving
 from tests.support.logits import tiny_spec
+from tests.support.published import random_bytes
+from tests.support.requantize import requantize
 from tests.support.tiny import edit_json, load_oracle, save_model
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
@@ -29,6 +33,21 @@ def folder(tmp_path_factory):
 def test_logits_match_transformers_on_one_to_three_ranks(folder):
     check_ranks(tiny_spec(folder), [1, 2, 3])
     check_ranks(tiny_spec(folder), [1], ops=ReferenceOps())
+
+
+def test_mxfp4_experts_also_where_ranks_split_a_block(tmp_path):
+    def make(name, tensor):
+        if not name.endswith("_proj"):
+            return None
+        count, num_inputs, num_outputs = tensor.shape
+        blocks = random_bytes(count, num_outputs, num_inputs // 32, 16)
+        scales = torch.randint(120, 123, blocks.shape[:-1]).byte()
+        widened = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}, widened
+
+    save_model(tmp_path, "gpt_oss", **SETTINGS | {"hidden_size": 64, "intermediate_size": 96})
+    oracle = requantize(tmp_path, {"quant_method": "mxfp4"}, make)
+    check_ranks(tiny_spec(tmp_path), [1, 2, 3], oracle=oracle)
 
 
 def test_speculation_preemption_and_prefix_hits_change_no_bit(folder):

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from specray.errors import ConfigError
-from tests.support.block_fp8 import store_as_fp8
 from tests.support.conformance import check_ranks, check_serving
 from tests.support.logits import tiny_spec
+from tests.support.requantize import store_as_fp8
 from tests.support.tiny import edit_json, save_model
 
 SETTINGS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 20}

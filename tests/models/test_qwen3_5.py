@@ -14,7 +14,6 @@ from specray.models.parallel import Group
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.drafters.heads import build_head
 from specray_kernels.reference import ReferenceOps
-from tests.support.block_fp8 import store_as_fp8
 from tests.support.conformance import GREEDY, PROMPTS, check_ranks, check_serving
 from tests.support.logits import (
     MAX_LEN,
@@ -28,6 +27,7 @@ from tests.support.logits import (
 )
 from tests.support.qwen import DENSE, MOE, NEXT, add_mtp, save_qwen
 from tests.support.ranks import sharded_llm
+from tests.support.requantize import store_as_fp8
 from tests.support.scripted import all_free
 from tests.support.tiny import VOCAB_SIZE, edit_json, load_oracle, save_similar
 from tests.support.wrappers import wrap
