@@ -32,8 +32,8 @@ from specray_kernels.gpu.requests import find_request
 from specray_kernels.operands import DeltaNetParams, Ragged
 
 _CHUNK = 32  # at most MAX_RECURRENT_TOKENS
-_SOLVE_OPTIONS = {"num_warps": 2}
-_SCAN_OPTIONS = {"num_warps": 8, "num_stages": 3}
+_SOLVE_WARPS = 2
+_SCAN_WARPS = 8
 # This forgets as well as any stronger decay, which would swamp the others in a running sum.
 _MIN_LOG_DECAY = tl.constexpr(-20.0)
 
@@ -69,7 +69,7 @@ def scan_chunks(
         CHUNK=chunk,
         NUM_LEVELS=chunk.bit_length() - 1,
         PRECISION="ieee" if in_float32 else "tf32",
-        **_SOLVE_OPTIONS,
+        num_warps=_SOLVE_WARPS,
     )
     _scan_chunks[net.num_value_heads, num_windows](
         out,
@@ -87,10 +87,10 @@ def scan_chunks(
         num_kept,
         num_requests,
         STATE_STRIDE=states.stride(0),
-        NUM_CHANNELS=net.num_channels,
+        GATES_STRIDE=0 if gates is None else gates.stride(0),
         CHUNK=chunk,
         **constants,
-        **_SCAN_OPTIONS,
+        num_warps=_SCAN_WARPS,
     )
 
 
@@ -168,7 +168,7 @@ def _scan_chunks(
     num_kept,
     num_requests,
     STATE_STRIDE: tl.constexpr,
-    NUM_CHANNELS: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
@@ -195,27 +195,32 @@ def _scan_chunks(
     stored = (dims < KEY_DIM)[None, :] & is_value[:, None]
     memory = tl.load(state, stored, 0)
     weight = tl.load(norm + dims, is_value, 0)[:, None]
-    for start in range(first, first + count, CHUNK):
-        tokens = (start + members).to(tl.int64)
-        real, cells = tokens < first + count, tokens * VALUE_HEADS + head
-        places = cells[:, None] * CHUNK + members[None, :]
-        totals = tl.load(log_totals + cells, real, 0)
+    rows, columns = members[:, None], members[None, :]
+    for offset in tl.range(0, count, CHUNK, num_stages=3):
+        token, real = (first + offset).to(tl.int64), members < count - offset
+        cell = token * VALUE_HEADS + head
+        queries, keys, values = find_qkv(qkv, token, head, KEY_HEADS, VALUE_HEADS, DIM)
+        in_qkv = rows * ((2 * KEY_HEADS + VALUE_HEADS) * DIM) + dims[None, :]
+        in_square = rows * (VALUE_HEADS * CHUNK) + columns
+        totals = tl.load(log_totals + cell + members * VALUE_HEADS, real, 0)
         last_total, decays = tl.min(totals), tl.exp(totals)[None, :]
-        queries, keys, values = find_qkv(qkv, tokens[:, None], head, KEY_HEADS, VALUE_HEADS, DIM)
-        key_tile = tl.load(keys + dims[None, :], real[:, None], 0)
-        value_tile = tl.trans(tl.load(values + dims[None, :], real[:, None], 0))
 
-        errors = value_tile.to(tl.float32) - decays * _dot(memory, tl.trans(key_tile))
-        corrections = _dot(errors, tl.trans(tl.load(inverses + places, real[:, None], 0)))
+        key_tile = tl.load(keys + in_qkv, real[:, None], 0)
+        recalled = _dot(memory, tl.trans(key_tile))
         if out is not None:
-            reads = _dot(memory, tl.trans(tl.load(queries + dims[None, :], real[:, None], 0)))
-            score_tile = tl.trans(tl.load(scores + places, real[:, None], 0))
-            reads = _dot(corrections, score_tile, reads * decays)
+            reads = _dot(memory, tl.trans(tl.load(queries + in_qkv, real[:, None], 0)))
+        value_tile = tl.trans(tl.load(values + in_qkv, real[:, None], 0)).to(tl.float32)
+        inverse = tl.load(inverses + cell * CHUNK + in_square, real[:, None], 0)
+        corrections = _dot(value_tile - decays * recalled, tl.trans(inverse))
+        if out is not None:
+            score_tile = tl.load(scores + cell * CHUNK + in_square, real[:, None], 0)
+            reads = _dot(corrections, tl.trans(score_tile), reads * decays)
             written = real[None, :] & is_value[:, None]
-            rows = tokens[None, :] * (NUM_CHANNELS + VALUE_HEADS * VALUE_DIM)
-            gate = tl.load(gates + rows + head * VALUE_DIM + dims[:, None], written, 0)
+            in_gates = columns * GATES_STRIDE + head * VALUE_DIM + dims[:, None]
+            gate = tl.load(gates + token * GATES_STRIDE + in_gates, written, 0)
+            in_out = columns * (VALUE_HEADS * VALUE_DIM) + dims[:, None]
             result = norm_and_gate(reads, weight, gate, eps, VALUE_DIM)
-            tl.store(out + cells[None, :] * VALUE_DIM + dims[:, None], result, written)
+            tl.store(out + cell * VALUE_DIM + in_out, result, written)
         corrections *= tl.exp(last_total - totals)[None, :]
         memory = _dot(corrections, key_tile, memory * tl.exp(last_total))
     if out is None:

@@ -9,7 +9,7 @@ from specray_kernels.gpu.delta_net.common import VARYING, Prepared, find_tokens,
 from specray_kernels.gpu.requests import find_request
 from specray_kernels.operands import DeltaNetParams, Ragged
 
-_TILE_TOKENS = 8
+_TILE_HEADS = 8
 _LENGTH_EPS = tl.constexpr(1e-6)
 
 
@@ -30,7 +30,7 @@ def prepare(
         channels.new_empty(num_tokens, net.num_value_heads, dtype=torch.float32),
     )
     first_head = 0 if num_kept is None else net.num_key_heads  # a commit needs no queries
-    _prepare[triton.cdiv(num_tokens, _TILE_TOKENS), num_heads - first_head](
+    _prepare[num_tokens, triton.cdiv(num_heads - first_head, _TILE_HEADS)](
         *prepared,
         copy_to,
         channels,
@@ -49,7 +49,7 @@ def prepare(
         STATE_STRIDE=states.stride(0),
         WIDTH=len(net.convolution),
         FIRST_HEAD=first_head,
-        TILE_TOKENS=_TILE_TOKENS,
+        TILE_HEADS=_TILE_HEADS,
         **constants,
     )
     return prepared
@@ -77,56 +77,57 @@ def _prepare(
     STATE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     DIM: tl.constexpr,
 ):
-    """One query, key or value head of consecutive tokens, which may be of several requests."""
+    """One token, and a tile of its query, key and value heads, which are counted together."""
+    NUM_HEADS: tl.constexpr = 2 * KEY_HEADS + VALUE_HEADS
     NUM_CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    first_token, head = tl.program_id(0) * TILE_TOKENS, tl.program_id(1) + FIRST_HEAD
-    if first_token >= tl.load(query_starts + num_requests):
+    request = find_request(query_starts, num_requests, tl.program_id(0))
+    first, count = find_tokens(query_starts, num_kept, request)
+    token, offset = tl.program_id(0).to(tl.int64), tl.program_id(0) - first
+    if offset >= count:
         return
-    tokens = first_token + tl.arange(0, TILE_TOKENS)[:, None]
-    requests = find_request(query_starts, num_requests, tokens)
-    firsts, counts = find_tokens(query_starts, num_kept, requests)
-    offsets, tokens = tokens - firsts, tokens.to(tl.int64)
-    real = offsets < counts
-    state_ids = tl.load(block_ids + tl.load(block_starts + requests), real, 0).to(tl.int64)
-    history = states + state_ids * STATE_STRIDE + VALUE_HEADS * KEY_DIM * VALUE_DIM
 
-    value_head, dims = head - 2 * KEY_HEADS, tl.arange(0, DIM)[None, :]
-    columns = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM + tl.maximum(value_head, 0) * VALUE_DIM
+    heads = FIRST_HEAD + tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    value_heads, dims = heads - 2 * KEY_HEADS, tl.arange(0, DIM)[None, :]
+    columns = tl.minimum(heads, 2 * KEY_HEADS) * KEY_DIM + tl.maximum(value_heads, 0) * VALUE_DIM
     columns += dims
-    inside = dims < tl.where(value_head < 0, KEY_DIM, VALUE_DIM)
-    copies = tokens * (NUM_CHANNELS + 2 * VALUE_HEADS)
-    own = tl.load(channels + tokens * CHANNELS_STRIDE + columns, real & inside, 0)
+    inside = (heads < NUM_HEADS) & (dims < tl.where(value_heads < 0, KEY_DIM, VALUE_DIM))
+    state_id = tl.load(block_ids + tl.load(block_starts + request)).to(tl.int64)
+    history = states + state_id * STATE_STRIDE + VALUE_HEADS * KEY_DIM * VALUE_DIM
+    own = tl.load(channels + token * CHANNELS_STRIDE + columns, inside, 0)
     x = own.to(tl.float32) * tl.load(convolution + (WIDTH - 1) * NUM_CHANNELS + columns, inside, 0)
     for back in tl.static_range(1, WIDTH):
-        tap = WIDTH - 1 - back
-        new = channels + (tokens - back) * CHANNELS_STRIDE + columns
-        old = history + (offsets + tap) * NUM_CHANNELS + columns
-        earlier = tl.load(new, real & inside & (offsets >= back), 0).to(tl.float32)
-        earlier += tl.load(old, real & inside & (offsets < back), 0)
-        x = tl.fma(earlier, tl.load(convolution + tap * NUM_CHANNELS + columns, inside, 0), x)
+        # The input `back` tokens earlier is in this pass, or else in the history.
+        tap, sources = WIDTH - 1 - back, tl.full([1, 1], offset - back, tl.int32)
+        earlier = channels + (token - back) * CHANNELS_STRIDE
+        new = tl.load(earlier + columns, inside & (sources >= 0), 0)
+        old = tl.load(history + (offset + tap) * NUM_CHANNELS + columns, inside & (sources < 0), 0)
+        weights = tl.load(convolution + tap * NUM_CHANNELS + columns, inside, 0)
+        x = tl.fma(new.to(tl.float32) + old, weights, x)
     x *= tl.sigmoid(x)
-
-    if value_head < 0:
-        x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] + _LENGTH_EPS)
-        x *= tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-    else:
-        b = tl.load(ba + tokens * BA_STRIDE + value_head, real, 0)
-        a = tl.load(ba + tokens * BA_STRIDE + VALUE_HEADS + value_head, real, 0)
-        if copy_to is not None:
-            tl.store(copy_to + copies + NUM_CHANNELS + value_head, b, real)
-            tl.store(copy_to + copies + NUM_CHANNELS + VALUE_HEADS + value_head, a, real)
-        biased = a.to(tl.float32) + tl.load(decay_biases + value_head)
-        softplus = tl.maximum(biased, 0.0) + tl.log(1 + tl.exp(-tl.abs(biased)))
-        cells = tokens * VALUE_HEADS + value_head
-        tl.store(log_decays + cells, -tl.load(decay_rates + value_head) * softplus, real)
-        tl.store(betas + cells, tl.sigmoid(b.to(tl.float32)), real)
-    tl.store(qkv + (tokens * (2 * KEY_HEADS + VALUE_HEADS) + head) * DIM + dims, x, real)
+    scales = tl.rsqrt(tl.sum(x * x, 1)[:, None] + _LENGTH_EPS)
+    x *= tl.where(value_heads < 0, scales * tl.where(heads < KEY_HEADS, KEY_DIM**-0.5, 1.0), 1.0)
+    tl.store(qkv + (token * NUM_HEADS + heads) * DIM + dims, x, heads < NUM_HEADS)
     if copy_to is not None:
-        tl.store(copy_to + copies + columns, own, real & inside)
+        copy_to += token * (NUM_CHANNELS + 2 * VALUE_HEADS)
+        tl.store(copy_to + columns, own, inside)
+
+    if tl.program_id(1) == 0:  # it also takes b and a, of all value heads
+        lanes = tl.arange(0, triton.next_power_of_2(VALUE_HEADS))
+        real = lanes < VALUE_HEADS
+        b = tl.load(ba + token * BA_STRIDE + lanes, real, 0)
+        a = tl.load(ba + token * BA_STRIDE + VALUE_HEADS + lanes, real, 0)
+        biased = a.to(tl.float32) + tl.load(decay_biases + lanes, real, 0)
+        softplus = tl.maximum(biased, 0.0) + tl.log(1 + tl.exp(-tl.abs(biased)))
+        log_decay = -tl.load(decay_rates + lanes, real, 0) * softplus
+        tl.store(log_decays + token * VALUE_HEADS + lanes, log_decay, real)
+        tl.store(betas + token * VALUE_HEADS + lanes, tl.sigmoid(b.to(tl.float32)), real)
+        if copy_to is not None:
+            tl.store(copy_to + NUM_CHANNELS + lanes, b, real)
+            tl.store(copy_to + NUM_CHANNELS + VALUE_HEADS + lanes, a, real)

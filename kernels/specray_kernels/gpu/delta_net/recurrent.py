@@ -19,7 +19,8 @@ from specray_kernels.gpu.delta_net.common import (
 )
 from specray_kernels.operands import DeltaNetParams, Ragged
 
-_NUM_WARPS = 8
+# The registers of a multiprocessor then fit two programs, so one loads while the other computes.
+_NUM_WARPS = 4
 _TILE_CHANNELS = tl.constexpr(1024)
 
 
@@ -51,6 +52,7 @@ def recur(
         ragged.block_ids,
         num_kept,
         STATE_STRIDE=states.stride(0),
+        GATES_STRIDE=0 if gates is None else gates.stride(0),
         NUM_CHANNELS=net.num_channels,
         HISTORY_LEN=len(net.convolution) - 1,
         **head_constants(net),
@@ -74,6 +76,7 @@ def _recur(
     block_ids,
     num_kept,
     STATE_STRIDE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
     NUM_CHANNELS: tl.constexpr,
     HISTORY_LEN: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -111,8 +114,7 @@ def _recur(
         beta = tl.load(betas + token * VALUE_HEADS + head)
         log_decay = tl.load(log_decays + token * VALUE_HEADS + head)
         if out is not None:  # all loads come first, so that they are waited for together
-            row = token * (NUM_CHANNELS + VALUE_HEADS * VALUE_DIM)
-            gate = tl.load(gates + row + head * VALUE_DIM + dims, is_value, 0)
+            gate = tl.load(gates + token * GATES_STRIDE + head * VALUE_DIM + dims, is_value, 0)
             query, weight = tl.load(queries + dims), tl.load(norm + dims, is_value, 0)
 
         memory *= tl.exp(log_decay)

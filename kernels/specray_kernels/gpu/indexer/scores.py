@@ -15,7 +15,8 @@ HIDDEN = tl.constexpr(-(2**31))  # below every score: that of an entry that the 
 
 _TILE_QUERIES = 128
 _TILE_KEYS = 64
-_OPTIONS = {"num_warps": 4, "num_stages": 5}  # the block table's loads take half of the stages
+_NUM_WARPS = 4
+_NUM_STAGES = 5  # the block table's loads take half of the stages
 _NUM_PROGRAMS = 4096  # set high, because many of them have no work and exit at once
 _MAX_SPLITS = 256
 _MIN_SPLIT_LEN = tl.constexpr(256)
@@ -32,7 +33,8 @@ def score(
 ) -> None:
     """For each token that sees more than `top_k` entries, scores all entries up to its own."""
     padded_heads = triton.next_power_of_2(indexer.num_heads)
-    num_splits = min(triton.cdiv(_NUM_PROGRAMS, len(scores)), _MAX_SPLITS)
+    most_useful = triton.cdiv(indexer.max_context, _MIN_SPLIT_LEN.value)
+    num_splits = min(triton.cdiv(_NUM_PROGRAMS, len(scores)), most_useful, _MAX_SPLITS)
     _score_keys[len(scores), num_splits](
         scores,
         queries,
@@ -55,7 +57,8 @@ def score(
         ENTRY_LEN=cache.shape[4],
         TILE_TOKENS=max(1, _TILE_QUERIES // padded_heads),
         TILE_KEYS=_TILE_KEYS if cache.itemsize == 2 else 16,
-        **_OPTIONS,
+        num_warps=_NUM_WARPS,
+        num_stages=_NUM_STAGES,
     )
 
 
