@@ -1,87 +1,37 @@
 """Steps on one GPU, against the memory's floor and against transformers.
 
 The weights are random, at Llama-3-8B's and Llama-3.2-1B's shapes, so this needs neither Ray nor a
-download. A step is timed whole: planning its input, the graph, sampling, and the wait at its end.
+download.
 
     python -m benchmarks.gpu
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from statistics import median
 
 import torch
 
-from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY, make_runner
+from benchmarks.steps import (
+    CONTEXT,
+    admissions,
+    bytes_per_step,
+    load,
+    measure_bandwidth,
+    seconds,
+    time_target,
+)
+from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY
 from specray.models.specs.model import ModelSpec
-from specray.protocol.caches import FULL_CONTEXT
-from specray.protocol.drafts import Draft, DraftOrder
+from specray.protocol.drafts import DraftOrder
 from specray.protocol.jobs import Sampling
-from specray.protocol.plans import Admission, BlockUpdate, Chunk, DraftPlan, Plan
+from specray.protocol.plans import DraftPlan
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.runner import Runner
-from specray.worker.target import Target
-from specray_kernels import select_ops
 
-CONTEXT = 256
 K = 4
-MAX_LEN = 2 * CONTEXT  # the context grows while steps are timed
-BLOCKS_EACH = MAX_LEN // 16
 BATCH_SIZES = (1, 8, 64)
 SAMPLINGS = {"greedy": Sampling(), "top-p": Sampling(temperature=0.7, top_p=0.9)}
 SYNTHETIC_ACCEPTANCE = 0.75
-REPEATS = {True: 30, False: 1}  # by whether there is a GPU; without one it is only a smoke test
-
-
-def seconds(step: Callable[[], object], repeats: int = 0) -> float:
-    """The median, for a step that ends by waiting for the device."""
-    times = []
-    for _ in range(3 + (repeats or REPEATS[torch.cuda.is_available()])):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return median(times[3:])
-
-
-def measure_bandwidth(device: torch.device) -> float:
-    memory = torch.ones(1 << (30 if device.type == "cuda" else 20), device=device)
-    return memory.nbytes / seconds(lambda: memory.sum().item())
-
-
-def bytes_per_step(spec: ModelSpec) -> int:
-    """All weights but the input embedding, of which a step reads only a few rows."""
-    return 2 * replace(spec, tied_embeddings=True).num_parameters
-
-
-def load(spec: ModelSpec, device: torch.device) -> Runner:
-    runner = make_runner(spec, select_ops(device, torch.bfloat16, 2))
-    runner.allocate({FULL_CONTEXT: max(BATCH_SIZES) * BLOCKS_EACH})
-    return runner
-
-
-def admissions(size: int, sampling: Sampling) -> list[Admission]:
-    return [
-        Admission(i, [i] * CONTEXT, CONTEXT, sampling._replace(seed=i), MAX_LEN)
-        for i in range(size)
-    ]
-
-
-def time_target(runner: Runner, size: int, sampling: Sampling) -> tuple[float, float]:
-    """A plain step, and one that verifies K draft tokens for each request."""
-    target, sequences = Target(runner), runner.table.sequences
-    for i, admission in enumerate(admissions(size, sampling)):
-        blocks = BlockUpdate(i, FULL_CONTEXT, 0, [i * BLOCKS_EACH + n for n in range(BLOCKS_EACH)])
-        target.execute(Plan([], [admission], [blocks], chunks=[Chunk(i, CONTEXT, True)]))
-
-    def step(length: int) -> None:
-        drafts = [Draft(i, len(sequences[i].token_ids), [1] * length) for i in range(size)]
-        target.execute(Plan(chunks=[Chunk(d.seq_id, 1, True, length, d) for d in drafts]))
-
-    times = seconds(lambda: step(0)), seconds(lambda: step(K))
-    target.execute(Plan(released=range(size)))
-    return times
+REPEATS = 30 if torch.cuda.is_available() else 1  # without a GPU it is only a smoke test
 
 
 def time_drafter(runner: Runner, size: int, sampling: Sampling) -> float:
@@ -92,7 +42,7 @@ def time_drafter(runner: Runner, size: int, sampling: Sampling) -> float:
     plan = DraftPlan(
         [], [], [(i, []) for i in range(size)], [DraftOrder(i, K) for i in range(size)]
     )
-    time_s = seconds(lambda: drafter.execute(plan)) / K
+    time_s = seconds(lambda: drafter.execute(plan), REPEATS) / K
     drafter.execute(DraftPlan(released=range(size)))
     return time_s
 
@@ -132,17 +82,17 @@ def main() -> None:
     device = torch.device("cpu" if smoke else "cuda")
     large, small = (TINY, TINY) if smoke else (LLAMA_8B, LLAMA_1B)
 
-    bandwidth = measure_bandwidth(device)
+    bandwidth = measure_bandwidth(device, 1 << (22 if smoke else 32), REPEATS)
     floor, draft_floor = (bytes_per_step(spec) / bandwidth for spec in (large, small))
     print(f"{'CPU' if smoke else torch.cuda.get_device_name()}: {bandwidth / 1e9:.0f} GB/s read")
     print(f"Floors: {large.name} {floor * 1e3:.2f} ms, {small.name} {draft_floor * 1e3:.2f} ms")
     print("Aims at 1 request on an H100: plain 1.35 floors, verify 1.1 plain, draft 1.8 floors")
     print(f"The speed-up is synthetic: it assumes that {SYNTHETIC_ACCEPTANCE:.0%} are accepted")
     tokens_per_step = sum(SYNTHETIC_ACCEPTANCE**i for i in range(K + 1))
-    target, draft = load(large, device), load(small, device)
+    target, draft = (load(spec, device, max(BATCH_SIZES)) for spec in (large, small))
     for name, sampling in SAMPLINGS.items():
         for size in BATCH_SIZES:
-            plain, verify = time_target(target, size, sampling)
+            plain, verify = time_target(target, size, sampling, [1] * K, REPEATS)
             drafting = time_drafter(draft, size, sampling)
             print(
                 f"{name:6} {size:2} requests: plain {plain * 1e3:.2f} ms "

@@ -21,12 +21,15 @@ from specray_kernels import Ops
 ROPE_THETA = 500_000.0
 
 
+def make_rope(dim: int) -> RopeSpec:
+    return RopeSpec(tuple(ROPE_THETA ** (-i / dim) for i in range(0, dim, 2)))
+
+
 def llama(
     name: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocab: int = 128_256
 ) -> ModelSpec:
     head_dim = hidden // heads
-    rope = RopeSpec(tuple(ROPE_THETA ** (-i / head_dim) for i in range(0, head_dim, 2)))
-    layer = LayerSpec(GqaSpec(heads, kv_heads, head_dim, rope), DenseSpec(inner))
+    layer = LayerSpec(GqaSpec(heads, kv_heads, head_dim, make_rope(head_dim)), DenseSpec(inner))
     return ModelSpec(
         name=name,
         revision=None,
@@ -83,7 +86,7 @@ class RandomWeights(Weights):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         whole = torch.ones(shape, device=self._device)
-        if len(shape) == 2 and not whole.is_meta:
+        if len(shape) > 1 and not whole.is_meta:
             generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
             whole.normal_(0, shape[1] ** -0.5, generator=generator)
             if self._drift:

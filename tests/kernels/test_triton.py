@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+from benchmarks.shapes import TINY_KINDS
 from benchmarks.synthetic import TINY, make_runner, vary
 from specray.assembly import build_engine
 from specray.engine.sizing import CacheSize
 from specray.models.parallel import Group
 from specray.models.specs.heads import MtpSpec
-from specray.protocol.caches import MemoryReport
+from specray.protocol.caches import RECURRENT, MemoryReport
 from specray.protocol.drafts import Draft
 from specray.protocol.executor import InlineExecutor
 from specray.protocol.jobs import Job, Sampling, Speculation
@@ -71,6 +72,33 @@ def test_a_tiny_model_speculates_to_the_references_plain_tokens(device):
     spec = TINY if device == "cuda" else vary(TINY, [0])  # the interpreter is slow
     tokens, num_accepted = generate(triton_ops(device), spec=spec)
     assert tokens == generate(ReferenceOps(device), num_drafted=0, spec=spec)[0]
+    assert num_accepted > 5
+
+
+@pytest.mark.parametrize("kind", TINY_KINDS)
+def test_each_kind_of_layer_verifies_a_draft_as_the_reference_does(device, kind):
+    def verify(ops):
+        runner = make_runner(TINY_KINDS[kind], ops, **SMALL)
+        runner.allocate(dict.fromkeys(runner.caches.groups, 4))
+        target, sampling = Target(runner), Sampling(logit_bias=((7, 50.0),), logprobs=1)
+        admitted = [Admission(0, list(range(11)), 11, sampling, 20)]
+        blocks = [
+            BlockUpdate(0, x, 0, [0] if x == RECURRENT else [2, 0, 3, 1])
+            for x in runner.caches.groups
+        ]
+        chunk = Chunk(0, 11, True, 3, Draft(0, 11, [7, 7, 2]))
+        plans = Plan([], admitted, blocks, [], [chunk]), Plan(chunks=[Chunk(0, 1, True)])
+        return [x.logprob for plan in plans for x in target.execute(plan).verdicts[0].logprobs]
+
+    assert_close(verify(triton_ops(device)), verify(ReferenceOps(device)), atol=2e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", TINY_KINDS)
+def test_each_kind_of_layer_speculates_through_graphs_to_the_references_plain_tokens(kind):
+    settings = {"spec": TINY_KINDS[kind], "max_tokens": 20}
+    tokens, num_accepted = generate(triton_ops("cuda"), **settings)
+    assert tokens == generate(ReferenceOps("cuda"), num_drafted=0, **settings)[0]
     assert num_accepted > 5
 
 

@@ -35,6 +35,10 @@ class DecaySpec:
     def count_parameters(self, hidden_size):
         return 3 * self.num_channels * hidden_size
 
+    def cache_spec(self, num_ranks):
+        size = -(-self.num_channels // num_ranks)
+        return RecurrentCache(size, 2 * size)
+
 
 class DecayMixer(Mixer):
     """Ranks split the channels. A token's kept inputs are its `value`, then its `keep`."""

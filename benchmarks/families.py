@@ -1,0 +1,63 @@
+"""Steps of one request on each kind of model, against the memory's floor.
+
+    python -m benchmarks.families
+
+The weights are random and in bfloat16, about 1B for each kind, and a Llama is there to compare
+with. It uses a GPU if there is one, and otherwise two threads. The floor is the time to read the
+weights that a token needs, at the best rate that a sum or one large product reaches in that round.
+"""
+
+import argparse
+from statistics import median
+
+import torch
+
+from benchmarks.shapes import ABOUT_1B
+from benchmarks.steps import bytes_per_step, load, measure_bandwidth, seconds, time_target
+from benchmarks.synthetic import LLAMA_1B
+from specray.models.specs.mlps import MoeSpec
+from specray.protocol.jobs import Sampling
+from specray_kernels import Ops
+
+REPEATS = 8
+WIDTH = 4096
+
+
+def measure_best_bandwidth(ops: Ops) -> float:
+    num_bytes = 1 << (32 if ops.device.type == "cuda" else 30)
+    like = {"dtype": torch.bfloat16, "device": ops.device}
+    matrix = ops.pack(torch.randn(WIDTH, **like).repeat(num_bytes // 2 // WIDTH, 1))
+    x = torch.randn(1, WIDTH, **like).to(ops.activation_dtype)
+    by_product = num_bytes / seconds(lambda: ops.linear(x, matrix)[0, 0].item(), REPEATS)
+    return max(by_product, measure_bandwidth(ops.device, num_bytes, REPEATS))
+
+
+def describe(values: tuple[float, ...]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    for spec in [LLAMA_1B, *ABOUT_1B]:
+        runner, results = load(spec, device, 1), []
+        # A dense model accepts the whole draft, which a recurrent state must then replay.
+        # Experts get unequal tokens, since equal ones would share their experts.
+        sampling = Sampling(logit_bias=((1, 100.0),))
+        draft_ids = [1, 2, 3, 4] if isinstance(spec.layers[0].mlp, MoeSpec) else [1] * 4
+        for _ in range(rounds):
+            floor = bytes_per_step(spec) / measure_best_bandwidth(runner.model.ops)
+            plain, verify = time_target(runner, 1, sampling, draft_ids, REPEATS)
+            results.append((plain * 1e3, floor / plain, verify / plain))
+        plain_ms, shares, verifies = map(describe, zip(*results, strict=True))
+        print(
+            f"{spec.name:17} {spec.num_parameters / 1e9:.2f}B: plain {plain_ms} ms, "
+            f"{shares} of the floor's speed; five tokens {verifies} plain steps",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
