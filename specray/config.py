@@ -41,6 +41,15 @@ class EngineConfig(Strict):
     speculative_model: str | None = Field(
         None, min_length=1, description="A draft model or a head: a hub name or a folder."
     )
+    revision: str | None = Field(
+        None, min_length=1, description="The target's branch, tag or commit on the hub."
+    )
+    tokenizer: str | None = Field(
+        None, min_length=1, description="A hub name or a folder, to use its tokenizer and template."
+    )
+    download_dir: str | None = Field(
+        None, min_length=1, description="Where downloads are kept. Default: the hub's own cache."
+    )
     num_speculative_tokens: DraftLen = Field("auto", description="Tokens per draft, or auto.")
     proposers: Proposers | None = Field(
         None, description="A comma list of draft, head and lookup, or none. Default: all at hand."
@@ -88,7 +97,7 @@ class EngineConfig(Strict):
             return {"speculative_model": DEFAULT_DRAFT_MODEL, **values}
         return values
 
-    @field_validator("model", "speculative_model", mode="before")
+    @field_validator("model", "speculative_model", "tokenizer", "download_dir", mode="before")
     @classmethod
     def _path_to_text(cls, value: object) -> object:
         return str(value) if isinstance(value, Path) else value

@@ -1,10 +1,15 @@
 """Reads the models' configs and tokenizers, and fills in the settings that depend on them.
 
-Whatever can be refused without the weights is refused here, before any worker starts.
+Whatever can be refused without the weights is refused here, before any worker starts. Each hub name
+is pinned to a commit once, and every process loads that.
 """
 
+import logging
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
+from specray.api.frontend import read_defaults
 from specray.api.tokenizer import Tokenizer
 from specray.config import EngineConfig
 from specray.errors import ConfigError, VocabularyError
@@ -12,37 +17,56 @@ from specray.models import hub
 from specray.models.config import read_spec
 from specray.models.head_config import find_mtp, read_head
 from specray.models.specs.heads import HeadSpec
-from specray.models.specs.model import ModelSpec
+from specray.models.specs.model import ModelSpec, Source
+from specray.models.tokenizer_files import has_tokenizer
+from specray.printable import printable
 from specray.protocol.jobs import Speculation
 from specray.resolved import ResolvedConfig
 from specray.worker.settings import WorkerSettings
 
+logger = logging.getLogger(__name__)
+
+TokenizerT = TypeVar("TokenizerT", bound=Tokenizer | None)
+
 _BATCH_LIMITS = {"cpu": (32, 256), "cuda": (256, 2048)}  # requests, tokens
 _HOST_MEMORY_FRACTION = 0.5
 _LEAST_QUANTIZED = 10**7  # parameters; fewer are read from the processor's cache, and gain nothing
+_MOST_PADDING = 1024  # rows by which the embeddings of two models with one tokenizer may differ
 
 
 def resolve(
     config: EngineConfig, has_gpu: bool, num_ranks: int = 1, num_replicas: int = 1
 ) -> tuple[ResolvedConfig, Tokenizer]:
+    resolved, tokenizer = resolve_with(Tokenizer.fetch, config, has_gpu, num_ranks, num_replicas)
+    for note in resolved.notes:
+        logger.warning(printable(note))
+    return resolved, tokenizer
+
+
+def resolve_with(
+    fetch_tokenizer: Callable[[Source, Source], TokenizerT],  # takes its source and its model's
+    config: EngineConfig,
+    has_gpu: bool,
+    num_ranks: int = 1,
+    num_replicas: int = 1,
+) -> tuple[ResolvedConfig, TokenizerT]:
+    """Where `fetch_tokenizer` gives None, the config alone is checked."""
     if config.device == "cuda" and not has_gpu:
         raise ConfigError("device is cuda, but there is no GPU; use --device cpu")
     device = "cuda" if has_gpu and config.device != "cpu" else "cpu"
-    spec, tokenizer = _read_model(config.model)
-    _check_ranks(spec, num_ranks)
-    if spec.scheme and config.quantization != "none":
-        raise ConfigError(f"{spec.name} is quantized already; leave out --quantization")
-    if (config.max_model_len or 0) > spec.max_positions:
-        raise ConfigError(
-            f"max_model_len is {config.max_model_len}, but {spec.name} handles at most "
-            f"{spec.max_positions} tokens"
-        )
+    tokenizer_source = source = hub.pin(config.model, config.revision, config.download_dir)
+    spec = _read_model(source)
+    _check_settings(config, spec, num_ranks)
+    if config.tokenizer and config.tokenizer != config.model:
+        tokenizer_source = hub.pin(config.tokenizer, None, config.download_dir)
+    if tokenizer := fetch_tokenizer(tokenizer_source, source):
+        read_defaults(tokenizer.generation_config)
     max_model_len = config.max_model_len or spec.max_positions
     num_seqs, num_tokens = _BATCH_LIMITS[device]
     num_tokens = config.max_num_batched_tokens or max(num_tokens, config.max_num_seqs or 0)
     host_fraction = _HOST_MEMORY_FRACTION / num_replicas
     target = WorkerSettings(
-        model=spec,
+        model=_apply_tokenizer(spec, tokenizer),
         device=device,
         dtype=config.dtype,
         block_size=config.block_size,
@@ -53,40 +77,75 @@ def resolve(
         rejection=config.acceptance == "rejection",
         quantization=None if config.quantization == "none" else config.quantization,
     )
-    proposers, head = _choose_proposers(config, spec)
+    proposers, drafter = _choose_proposers(config, target.model)
     draft = None
-    if head and "head" in proposers:
-        _check_ranks(head.model, num_ranks)
-        format = _draft_quantization(config, device, head.num_parameters)
-        target = replace(target, head=head, head_quantization=format)
-    elif config.speculative_model and "draft" in proposers:
-        draft = _resolve_draft(config.speculative_model, target, tokenizer)
-        format = _draft_quantization(config, device, draft.model.num_parameters)
-        draft = replace(draft, quantization=format)
+    if isinstance(drafter, HeadSpec):
+        _check_ranks(drafter.model, num_ranks)
+        format = _draft_quantization(config, device, drafter.num_parameters)
+        target = replace(target, head=drafter, head_quantization=format)
+    elif drafter:
+        draft_spec = _read_model(drafter)
+        shares_tokenizer = config.tokenizer and not has_tokenizer(hub.folder_of(drafter))
+        own = None if shares_tokenizer else fetch_tokenizer(drafter, drafter)
+        _check_vocabularies(target.model, tokenizer, draft_spec, own)
+        draft = _resolve_draft(config, target, _apply_tokenizer(draft_spec, own or tokenizer))
     length = config.num_speculative_tokens
     speculation = Speculation(proposers, None if length == "auto" else length)
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
-    return ResolvedConfig(target, draft, speculation, *sizes, max_step_s), tokenizer
+    resolved = ResolvedConfig(target, draft, speculation, *sizes, max_step_s, tokenizer_source)
+    return resolved, tokenizer
+
+
+def count_most_ranks(spec: ModelSpec) -> int:
+    return spec.num_heads if spec.is_native else 1
+
+
+def _read_model(source: Source) -> ModelSpec:
+    folder = hub.folder_of(source)
+    hub.read_index(folder)  # refuses a bad one
+    return replace(read_spec(source.name, folder), download_dir=source.download_dir)
+
+
+def _apply_tokenizer(spec: ModelSpec, tokenizer: Tokenizer | None) -> ModelSpec:
+    if not tokenizer:
+        return spec
+    vocab_size = min(spec.vocab_size, tokenizer.size)
+    return replace(spec, vocab_size=vocab_size, eos_ids=tuple(tokenizer.eos_ids))
+
+
+def _check_settings(config: EngineConfig, spec: ModelSpec, num_ranks: int) -> None:
+    _check_ranks(spec, num_ranks)
+    if spec.scheme and config.quantization != "none":
+        raise ConfigError(f"{spec.name} is quantized already; leave out --quantization")
+    if (config.max_model_len or 0) > spec.max_positions:
+        raise ConfigError(
+            f"max_model_len is {config.max_model_len}, but {spec.name} handles at most "
+            f"{spec.max_positions} tokens"
+        )
 
 
 def _check_ranks(spec: ModelSpec, num_ranks: int) -> None:
-    if num_ranks > spec.num_heads:
-        raise ConfigError(
-            f"tensor_parallel_size is {num_ranks}, but {spec.name} has only "
-            f"{spec.num_heads} attention heads to share out"
+    if num_ranks > count_most_ranks(spec):
+        cause = (
+            f"has only {spec.num_heads} attention heads to share out"
+            if spec.is_native
+            else "runs through transformers, on one rank only; scale it with num_replicas"
         )
+        raise ConfigError(f"tensor_parallel_size is {num_ranks}, but {spec.name} {cause}")
 
 
 def _choose_proposers(
     config: EngineConfig, target: ModelSpec
-) -> tuple[tuple[str, ...], HeadSpec | None]:
+) -> tuple[tuple[str, ...], Source | None]:
+    """The proposers, and the head or the draft model that they need."""
     if config.proposers is not None and set(config.proposers) <= {"lookup"}:
         return config.proposers, None
+    source = None
     if config.speculative_model:
-        name = hub.absolute(config.speculative_model)
-        head = read_head(name, hub.fetch_metadata(name), target)
+        source = hub.pin(config.speculative_model, None, config.download_dir)
+        head = read_head(source.name, hub.folder_of(source), target)
         at_hand: tuple[str, ...] = ("head" if head else "draft", "lookup")
     else:
         head = find_mtp(target)
@@ -96,7 +155,8 @@ def _choose_proposers(
             f"the proposer {min(missing)} needs a speculative_model of that kind; "
             f"at hand are {' and '.join(at_hand)}"
         )
-    return config.proposers or at_hand, head
+    drafter = replace(head, download_dir=target.download_dir) if head else source
+    return config.proposers or at_hand, drafter
 
 
 def _draft_quantization(config: EngineConfig, device: str, num_parameters: int) -> str | None:
@@ -105,25 +165,29 @@ def _draft_quantization(config: EngineConfig, device: str, num_parameters: int) 
     return None if config.speculative_quantization == "none" else config.speculative_quantization
 
 
-def _read_model(name: str) -> tuple[ModelSpec, Tokenizer]:
-    name = hub.absolute(name)
-    folder = hub.fetch_metadata(name)
-    spec, tokenizer = read_spec(name, folder), Tokenizer(folder)
-    vocab_size = min(spec.vocab_size, tokenizer.size)
-    return replace(spec, vocab_size=vocab_size, eos_ids=tuple(tokenizer.eos_ids)), tokenizer
+def _check_vocabularies(
+    target: ModelSpec, ours: Tokenizer | None, draft: ModelSpec, theirs: Tokenizer | None
+) -> None:
+    """Token by token. Without both tokenizers, there are only the sizes to go by."""
+    if ours and theirs:
+        if not (difference := ours.first_difference(theirs)):
+            return
+        cause = "token {} is {!r} to the target but {!r} to the draft model".format(*difference)
+    elif abs(target.num_embeddings - draft.num_embeddings) > _MOST_PADDING:
+        cause = f"it has {draft.num_embeddings} tokens, and the target {target.num_embeddings}"
+    else:
+        return
+    raise VocabularyError(
+        f"{draft.name} cannot draft for {target.name}: {cause}. Choose a draft model with the "
+        "target's tokenizer, or --proposers lookup"
+    )
 
 
-def _resolve_draft(name: str, target: WorkerSettings, tokenizer: Tokenizer) -> WorkerSettings:
-    spec, draft_tokenizer = _read_model(name)
-    if difference := tokenizer.first_difference(draft_tokenizer):
-        token_id, ours, theirs = difference
-        raise VocabularyError(
-            f"{spec.name} cannot draft for {target.model.name}: token {token_id} is {ours!r} to "
-            f"the target but {theirs!r} to the draft model. Choose a draft model with the "
-            "target's tokenizer, or --proposers lookup"
-        )
+def _resolve_draft(config: EngineConfig, target: WorkerSettings, spec: ModelSpec) -> WorkerSettings:
+    spec = replace(spec, vocab_size=min(spec.vocab_size, target.model.vocab_size))
     return replace(
         target,
-        model=replace(spec, vocab_size=min(spec.vocab_size, target.model.vocab_size)),
+        model=spec,
         max_model_len=min(target.max_model_len, spec.max_positions),
+        quantization=_draft_quantization(config, target.device, spec.num_parameters),
     )

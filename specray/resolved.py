@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specray.engine.sizing import CacheSize, size_target_caches
+from specray.models.specs.model import Source
 from specray.protocol.caches import MemoryReport
 from specray.protocol.jobs import Speculation
 from specray.worker.settings import WorkerSettings
@@ -20,6 +21,21 @@ class ResolvedConfig:
     min_cache_tokens: int  # with less, the settings cannot be kept
     lookup_store_tokens: int = 0
     max_step_s: float | None = None
+    tokenizer: Source | None = None  # None for the target's own
+
+    @property
+    def notes(self) -> list[str]:
+        """A line for each way in which a model runs otherwise than its operator may expect."""
+        notes = []
+        for spec in (each.model for each in (self.target, self.draft) if each):
+            if not spec.is_native:
+                notes.append(
+                    f"{spec.name} has no family of its own and runs through transformers: more "
+                    "slowly, and with the same text only up to near-ties"
+                )
+            if spec.scheme and spec.scheme.note:
+                notes.append(f"{spec.name}: {spec.scheme.note}")
+        return notes
 
     def size_caches(
         self, ranks: Sequence[MemoryReport], drafters: Sequence[MemoryReport]

@@ -39,7 +39,7 @@ def make_config(findings: Findings) -> dict[str, Any]:
         paying.setdefault(profile, []).extend([advice.proposer] if useful else [])
     profiles = {name: {"proposers": sorted(set(own))} for name, own in paying.items()}
     proposers = sorted({proposer for own in paying.values() for proposer in own})
-    config: dict[str, Any] = {"model": findings.model}
+    config: dict[str, Any] = {"model": findings.model, **findings.sources}
     if "draft" in proposers or ("head" in proposers and findings.speculative_model):
         config["speculative_model"] = findings.speculative_model or "THE-SERVERS-DRAFT-MODEL"
     config |= {"num_speculative_tokens": "auto", "proposers": proposers}

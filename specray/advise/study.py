@@ -1,7 +1,7 @@
 """Tries a sample on a server or a model pair, and gathers the advice."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class Findings:
     plain_step_s: float
     advice: list[Advice]
     skipped: list[str]  # prompts that the model refused, and why
+    sources: Mapping[str, str]  # the settings that say where the model's files come from
 
 
 def study(
@@ -30,6 +31,7 @@ def study(
     advance: Callable[[], None],
     speculative_model: str | None = None,
     mismatch: str | None = None,
+    sources: Mapping[str, str] | None = None,
 ) -> Findings:
     proposers = _replica(subject)["proposers"]
     if not proposers:
@@ -50,7 +52,8 @@ def study(
     advice = [advise(*key, trial, costs) for key, trial in trials.items() if trial.contexts]
     vocabulary = mismatch or ("match" if set(proposers) - {"lookup"} else "no draft model")
     model = subject.status()["model"]
-    return Findings(model, speculative_model, vocabulary, float(costs.verify(1)), advice, skipped)
+    step_s = float(costs.verify(1))
+    return Findings(model, speculative_model, vocabulary, step_s, advice, skipped, sources or {})
 
 
 def _replica(subject: Subject) -> Any:

@@ -14,6 +14,18 @@ from specray.api.tool_formats.base import ToolFormat
 THINK, END_THINK = "<think>", "</think>"
 # The parser must see these even where the tokenizer has them as special tokens.
 MARKERS = (THINK, END_THINK, *(tag for each in FORMATS for tag in each.tags or ()))
+# By a text that their templates hold. Only the first is parsed.
+_REASONING_FORMATS = {
+    THINK: "think",
+    "<|channel|>": "harmony",
+    "<|channel>": "gemma4",
+    "[THINK]": "mistral",
+}
+
+
+def name_reasoning(template: str) -> str | None:
+    """How a chat template's source sets reasoning apart, if it does."""
+    return next((name for marker, name in _REASONING_FORMATS.items() if marker in template), None)
 
 
 class ChatFormat(NamedTuple):

@@ -36,7 +36,7 @@ class Frontend:
         self._profiles = profiles or {}
         self._vocab_size = resolved.target.model.vocab_size
         self._speculation = resolved.speculation
-        self._defaults = _read_defaults(tokenizer.generation_config)
+        self._defaults = read_defaults(tokenizer.generation_config)
         tokenizer.max_chars = self.max_model_len * tokenizer.longest_token
 
     def start(self, query: Query, profile: str = "") -> Generation:
@@ -159,7 +159,7 @@ class Frontend:
         return Speculation(tuple(dict.fromkeys(proposers)), num_tokens, name)
 
 
-def _read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: generation_config.get(name) for name in _NEUTRAL}
     try:
         params = parse(SamplingParams, given, ConfigError)

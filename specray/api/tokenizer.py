@@ -6,27 +6,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from specray.errors import ConfigError, InvalidRequestError
-from specray.models.config import read_json
+from specray.errors import InvalidRequestError
+from specray.models import hub
+from specray.models.specs.model import Source
+from specray.models.tokenizer_files import load_tokenizer, read_optional
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 _BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # byte-level BPE's
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        # Without any of these, transformers makes up an empty tokenizer.
-        if not any(
-            (folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ):
-            raise ConfigError(f"{folder} has no tokenizer.json")
-        try:
-            self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers and tokenizers raise many kinds
-            raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
+    def __init__(self, folder: Path, model_folder: Path | None = None) -> None:
+        """How to sample and where to stop is the model's to say, even with another's tokenizer."""
+        self.hf: Any = load_tokenizer(folder)
         self._tokens = {token_id: token for token, token_id in self.hf.get_vocab().items()}
         self.size: int = max(self._tokens) + 1
         added = self.hf.added_tokens_decoder
@@ -37,13 +31,17 @@ class Tokenizer:
         self.longest_token = max(map(len, self._tokens.values()))
         self._bytes: dict[int, bytes] = {}
 
-        path = folder / "generation_config.json"
-        self.generation_config = read_json(path) if path.exists() else {}
-        eos = self.generation_config.get("eos_token_id")
-        if eos is None:
-            eos = read_json(folder / "config.json").get("eos_token_id")
-        eos_ids = {*(eos if isinstance(eos, list) else [eos]), self.hf.eos_token_id}
-        self.eos_ids = sorted(token_id for token_id in eos_ids if isinstance(token_id, int))
+        model_folder = model_folder or folder
+        self.generation_config = read_optional(model_folder / "generation_config.json")
+        config = read_optional(model_folder / "config.json")
+        named = _list_eos_ids(self.generation_config) or (
+            _list_eos_ids(config) + _list_eos_ids(config.get("text_config") or {})
+        )
+        self.eos_ids = sorted(self._tokens.keys() & {*named, self.hf.eos_token_id})
+
+    @classmethod
+    def fetch(cls, source: Source, model: Source) -> "Tokenizer":
+        return cls(hub.folder_of(source), hub.folder_of(model))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.check_text(text)
@@ -107,3 +105,8 @@ class Tokenizer:
             if all(symbol in _BYTE_BY_SYMBOL for symbol in token):
                 return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in token)
         return text.encode()
+
+
+def _list_eos_ids(config: dict[str, Any]) -> list[int]:
+    eos = config.get("eos_token_id")
+    return [each for each in (eos if isinstance(eos, list) else [eos]) if isinstance(each, int)]

@@ -9,9 +9,11 @@ from specray.cli.advise import advise
 from specray.cli.bench import bench
 from specray.cli.chat import chat
 from specray.cli.drain import drain
+from specray.cli.inspect import inspect
 from specray.cli.serve import serve
 from specray.cli.train_head import train_head
-from specray.errors import SpecrayError
+from specray.errors import ConfigError, SpecrayError
+from specray.printable import printable
 
 app = typer.Typer(
     help="Serve language models faster, without changing what they say.",
@@ -20,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
+app.command()(inspect)
 app.command()(chat)
 app.command()(advise)
 app.command()(bench)
@@ -32,5 +35,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="specray")
+    except ConfigError as error:  # it may quote a model's files
+        sys.exit(f"specray: {printable(str(error))}")
     except SpecrayError as error:
         sys.exit(f"specray: {error}")

@@ -9,13 +9,17 @@ from rich.progress import Progress
 from specray.advise import report
 from specray.advise.study import study
 from specray.api.params import SamplingParams
+from specray.cli.flags import SOURCE_FLAGS, drop_unset, with_flags
 from specray.cli.outputs import name_reports
 from specray.client import Client
+from specray.config import EngineConfig
 from specray.errors import ConfigError, InvalidRequestError, VocabularyError
+from specray.printable import printable
 from specray.prompts import pick, read_prompts
 from specray.validation import parse
 
 
+@with_flags(EngineConfig, *SOURCE_FLAGS)
 def advise(
     prompts: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or plain text.")],
     model: Annotated[
@@ -31,9 +35,11 @@ def advise(
     output: Annotated[Path, typer.Option(help="Writes OUTPUT.json and OUTPUT.png.")] = Path(
         "advice"
     ),
+    **flags: str | None,
 ) -> None:
     """Estimate what speculation would gain on a sample of your prompts."""
-    if address and (model or speculative_model):
+    sources = drop_unset(flags)
+    if address and (model or speculative_model or sources):
         raise ConfigError("give either --address or a model pair, not both")
     as_json, as_chart = name_reports(output, prompts)
     samples = list(pick(read_prompts(prompts), per_task))
@@ -44,15 +50,21 @@ def advise(
         if address:
             subject, mismatch = stack.enter_context(Client(address)), None
         else:
-            subject, speculative_model, mismatch = _load(model, speculative_model)
+            subject, speculative_model, mismatch = _load(model, speculative_model, sources)
         progress = stack.enter_context(Progress(console=Console(stderr=True)))
         bar = progress.add_task(f"Trying {len(samples)} prompts", total=len(samples))
         findings = study(
-            subject, samples, sampling, lambda: progress.advance(bar), speculative_model, mismatch
+            subject,
+            samples,
+            sampling,
+            lambda: progress.advance(bar),
+            speculative_model,
+            mismatch,
+            sources,
         )
 
     console = Console(highlight=False, markup=False, emoji=False)
-    typer.echo(f"Vocabularies: {findings.vocabulary}")
+    typer.echo(f"Vocabularies: {printable(findings.vocabulary)}")
     for line in findings.skipped:
         typer.echo(f"Skipped {line}")
     console.print(report.make_table(findings))
@@ -65,12 +77,14 @@ def advise(
     typer.echo(f"Wrote {as_json} and {as_chart}")
 
 
-def _load(model: str | None, draft: str | None) -> tuple[Any, str | None, str | None]:
+def _load(
+    model: str | None, draft: str | None, sources: dict[str, str]
+) -> tuple[Any, str | None, str | None]:
     """The pair, its draft model, and why that cannot draft, in which case lookup is tried."""
     from specray.advise.local import LocalPair
 
     try:
-        pair = LocalPair(model, **({"speculative_model": draft} if draft else {}))
+        pair = LocalPair(model, **sources, **({"speculative_model": draft} if draft else {}))
     except VocabularyError as error:
-        return LocalPair(model, speculative_model=None), None, f"differ: {error}"
+        return LocalPair(model, speculative_model=None, **sources), None, f"differ: {error}"
     return pair, pair.speculative_model, None

@@ -1,7 +1,7 @@
 """Makes a flag of each field of a config, so that flags and files cannot drift apart."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -9,17 +9,20 @@ from pydantic import BaseModel
 
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 
+SOURCE_FLAGS = "revision", "tokenizer", "download_dir"  # for every command that loads a model
 
-def with_flags(config: type[BaseModel]) -> Callable[[CommandT], CommandT]:
+
+def with_flags(config: type[BaseModel], *only: str) -> Callable[[CommandT], CommandT]:
     """For a command with `**flags`, which then gets each as text, or None if it is not given."""
+    fields = config.model_fields
 
     def decorate(command: CommandT) -> CommandT:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
         flags = [
             inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_option(field)
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_option(fields[name])
             )
-            for name, field in config.model_fields.items()
+            for name in only or fields
             if name not in {parameter.name for parameter in own}
         ]
         command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
@@ -27,6 +30,10 @@ def with_flags(config: type[BaseModel]) -> Callable[[CommandT], CommandT]:
         return command
 
     return decorate
+
+
+def drop_unset(flags: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _option(field: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from specray.api.access import KEY_VARIABLE
-from specray.cli.flags import with_flags
+from specray.cli.flags import drop_unset, with_flags
 from specray.config import CommandConfig, read_config_file
 from specray.errors import ConfigError
 from specray.validation import parse
@@ -32,7 +32,7 @@ def serve(
 ) -> None:
     """Serve a model over gRPC and the OpenAI API."""
     from_environment = {"api_key": os.environ.get(KEY_VARIABLE) or None}
-    given = {name: value for name, value in {"model": model, **flags}.items() if value is not None}
+    given = drop_unset({"model": model, **flags})
     settings = parse(
         CommandConfig,
         from_environment | (read_config_file(config) if config else {}) | given,

@@ -19,7 +19,6 @@ from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.config import Profile, ServeConfig
 from specray.errors import InvalidRequestError, UnavailableError, UnknownModelError
-from specray.models import hub
 from specray.resolved import ResolvedConfig
 from specray.serve.grpc_methods import GrpcMethods
 from specray.serve.metrics import MetricsExporter
@@ -60,7 +59,7 @@ class Gateway(GrpcMethods):
         }
         self.model_names = list(self._profiles)
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
-        tokenizer = Tokenizer(hub.fetch_metadata(spec.name, spec.revision))
+        tokenizer = Tokenizer.fetch(resolved.tokenizer or spec, spec)
         self.frontend = Frontend(resolved, tokenizer, settings.profiles)
         self._relay = Relay(router, spec.identity, settings.retries)
         self._draining = False

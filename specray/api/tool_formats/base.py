@@ -10,6 +10,7 @@ class ParsedCall(NamedTuple):
 
 
 class ToolFormat(NamedTuple):
+    name: str
     template_marker: str  # a chat template that contains this text uses the format
     # The tags around a call. Without any, calls are recognised only as the whole answer.
     tags: tuple[str, str] | None

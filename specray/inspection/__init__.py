@@ -1,0 +1,1 @@
+"""`specray inspect`: what a model's configs say about serving it."""

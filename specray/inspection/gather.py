@@ -1,0 +1,121 @@
+"""Resolves the settings as `specray serve` would on GPUs, and reads the facts off the result."""
+
+from dataclasses import replace
+from typing import Any
+
+from specray.api.chat_parser import THINK, name_reasoning
+from specray.api.tokenizer import Tokenizer
+from specray.api.tool_formats import find_format, name_format
+from specray.config import ServeConfig
+from specray.inspection.facts import Cache, Drafter, Facts, Format, Gpus, Template, Weights, Window
+from specray.inspection.memory import WORKING_BYTES, count_cache_bytes, count_gpus
+from specray.models import hub
+from specray.models.config import read_json
+from specray.models.head_config import find_mtp
+from specray.models.specs.heads import HeadSpec
+from specray.models.specs.model import ModelSpec, Source
+from specray.models.tokenizer_files import has_tokenizer, read_template
+from specray.protocol.caches import FULL_CONTEXT, RECURRENT
+from specray.resolve import resolve_with
+from specray.worker.settings import WorkerSettings
+
+_GPU_GB = (24, 80, 141)
+_DEFAULT_CONTEXT = 32768
+_FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_DEFAULT_DTYPE = "bfloat16"
+
+
+def gather(config: ServeConfig) -> Facts:
+    """Raises what `serve` would raise before it downloads the weights."""
+    unchecked = ["the weights' names and shapes"]
+
+    def fetch_tokenizer(source: Source, model: Source) -> Tokenizer | None:
+        if source == model and _holds_only_configs(model):
+            unchecked.append(f"the tokenizer of {source.name}, which has none")
+            return None
+        return Tokenizer.fetch(source, model)
+
+    num_ranks = config.tensor_parallel_size
+    resolved, _ = resolve_with(fetch_tokenizer, config, has_gpu=True, num_ranks=num_ranks)
+    target, draft, spec = resolved.target, resolved.draft, resolved.target.model
+    if not spec.is_native:
+        unchecked.append("that transformers' module is right on the paged cache, as start-up tests")
+    if not (dtype := _find_dtype(target)):
+        dtype = _DEFAULT_DTYPE
+        unchecked.append(f"the type of the floats, which config.json omits; {dtype} is assumed")
+    float_bytes = _FLOAT_BYTES[dtype]
+    draft_bytes = _FLOAT_BYTES[(draft and _find_dtype(draft)) or dtype]
+
+    alone = replace(target, head=None)
+    format = (spec.scheme.name or spec.scheme.format) if spec.scheme else target.quantization
+    speculative_model = None
+    if draft:
+        size = draft.count_weight_bytes(draft_bytes)
+        speculative_model = Drafter("draft model", draft.model.name, size)
+    elif config.speculative_model:
+        speculative_model = _describe_head(alone, target.head, float_bytes)
+    context = config.max_model_len or min(spec.max_positions, _DEFAULT_CONTEXT)
+    needed = {
+        size: count_gpus(resolved, size * 10**9, context, float_bytes, draft_bytes)
+        for size in _GPU_GB
+    }
+    return Facts(
+        model=spec.name,
+        revision=spec.revision,
+        family=spec.family if spec.is_native else str(_read_config(spec).get("model_type")),
+        native=spec.is_native,
+        max_model_len=target.max_model_len,
+        weights=Weights(
+            format or dtype, spec.num_parameters, alone.count_weight_bytes(float_bytes)
+        ),
+        cache=_describe_cache(spec, num_ranks, float_bytes),
+        own_drafter=_describe_head(alone, find_mtp(spec), float_bytes),
+        speculative_model=speculative_model,
+        template=_describe_template(read_template(hub.folder_of(resolved.tokenizer or spec))),
+        gpus=Gpus(needed, context, target.memory_fraction, WORKING_BYTES),
+        notes=resolved.notes,
+        unchecked=unchecked,
+    )
+
+
+def _holds_only_configs(source: Source) -> bool:
+    """A repo on the hub or a folder with weights is the whole model, and must have a tokenizer."""
+    folder = hub.folder_of(source)
+    return not (source.revision or has_tokenizer(folder) or any(folder.glob("*.safetensors")))
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    return read_json(hub.folder_of(source) / "config.json")
+
+
+def _find_dtype(settings: WorkerSettings) -> str | None:
+    raw = _read_config(settings.model)
+    parts = raw.get("text_config") or {}, raw
+    stored = [str(part.get(key)) for part in parts for key in ("dtype", "torch_dtype")]
+    return next((name for name in (settings.dtype, *stored) if name in _FLOAT_BYTES), None)
+
+
+def _describe_cache(spec: ModelSpec, num_ranks: int, float_bytes: int) -> Cache:
+    sizes = count_cache_bytes(spec.layers, num_ranks, float_bytes)
+    full, state = sizes.pop(FULL_CONTEXT, 0), sizes.pop(RECURRENT, 0)
+    return Cache(num_ranks, full, [Window(*each) for each in sorted(sizes.items())], state)
+
+
+def _describe_head(
+    target: WorkerSettings, head: HeadSpec | None, float_bytes: int
+) -> Drafter | None:
+    if not head:
+        return None
+    both = replace(target, head=head).count_weight_bytes(float_bytes)
+    kind = type(head).__name__.removesuffix("Spec").lower()
+    return Drafter(kind, head.name, both - target.count_weight_bytes(float_bytes))
+
+
+def _describe_template(source: str) -> Template | None:
+    if not source:
+        return None
+    tools, reasoning = name_format(source), name_reasoning(source)
+    return Template(
+        Format(tools, bool(find_format(source))) if tools else None,
+        Format(reasoning, THINK in source) if reasoning else None,
+    )

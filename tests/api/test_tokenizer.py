@@ -1,0 +1,178 @@
+"""Tokenizers, in the files that publishers really ship."""
+
+import base64
+import json
+import shutil
+
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizers
+
+from specray import LLM, SamplingParams
+from specray.api.options import Options
+from specray.api.template import ChatTemplate
+from specray.api.tokenizer import Tokenizer
+from specray.errors import ConfigError, InvalidRequestError
+from tests.support.tiny import BOS, END, EOS, TEMPLATE, edit_json, save_tokenizer
+
+TEXTS = ["the theatre's 12345 CamelCase HTTPServer", "a中文b\n\n  the\tend ", "Öl 🙂 I'LL"]
+# Each merge but the first is possible only if words are split wrongly, or rightly.
+RANKS = [bytes([byte]) for byte in range(256)]
+RANKS += [b"th", b"the", b" the", b"lC", b"34", b"45", b"e'", b"a\xe4", b"\x87b", b"PS", b"\n\n"]
+KIMI_CODE = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+KIMI_WORDS = "|".join(
+    [
+        r"[\p{Han}]+",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*"
+        r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+        r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def write(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+
+def encoding(pattern, special_tokens):
+    ranks = {token: rank for rank, token in enumerate(RANKS)}
+    return tiktoken.Encoding(
+        "", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special_tokens
+    )
+
+
+def write_ranks(folder):
+    rows = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(RANKS))
+    (folder / "tiktoken.model").write_bytes(b"".join(rows))
+
+
+def test_stored_truncation_and_padding_never_apply(folder):
+    core = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    core.enable_truncation(8)
+    core.enable_padding(length=64, pad_id=EOS, pad_token="</s>")
+    core.save(str(folder / "tokenizer.json"))
+    content = "a long text that names <|end|>"
+    template = ChatTemplate(Tokenizer(folder))
+    token_ids, _ = template.encode([{"role": "user", "content": content}], Options())
+    assert token_ids == [BOS, *f"user: {content}".encode(), END, *b"assistant: "]
+    assert Tokenizer(folder).encode(content[:20]) == [BOS, *content[:20].encode()]
+
+
+def test_a_sentencepiece_model_is_converted(tmp_path):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=310,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    write(tmp_path, config={"model_type": "llama"}, tokenizer_config=settings)
+    oracle = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"), add_bos=True)
+    assert list(map(Tokenizer(tmp_path).encode, TEXTS)) == oracle.encode(TEXTS)
+
+
+@pytest.mark.parametrize("model_type", ["kimi_k2", "kimi_k25"])
+def test_kimis_ranks_are_converted_without_its_code(tmp_path, model_type):
+    special = {"[BOS]": len(RANKS), "[EOS]": len(RANKS) + 1, "<think>": len(RANKS) + 5}
+    added = {i: {"content": name, "special": name != "<think>"} for name, i in special.items()}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "auto_map": KIMI_CODE, "eos_token": "[EOS]"}
+    write(tmp_path, tokenizer_config=settings | {"added_tokens_decoder": added})
+    write(tmp_path, config={"model_type": model_type, "auto_map": {"AutoConfig": "own.Config"}})
+    write_ranks(tmp_path)
+    tokenizer, oracle = Tokenizer(tmp_path), encoding(KIMI_WORDS, special)
+    for text in [*TEXTS, "[BOS]the<think>a[EOS]"]:
+        token_ids = tokenizer.encode(text)
+        assert token_ids == oracle.encode(text, allowed_special="all")
+        assert b"".join(map(tokenizer.token_bytes, token_ids)).decode() == text
+    assert tokenizer.eos_ids == [special["[EOS]"]]
+    assert special["<think>"] not in tokenizer.special_ids
+
+
+def test_a_tekken_file_is_converted(tmp_path):
+    pattern, special = r" ?\p{L}+|\p{N}|\s+|.", ["<unk>", "<s>", "</s>"]
+    tekken = {
+        "config": {"pattern": pattern, "default_num_special_tokens": 5},
+        "special_tokens": [{"rank": i, "token_str": name} for i, name in enumerate(special)],
+        "vocab": [{"token_bytes": base64.b64encode(token).decode()} for token in RANKS],
+    }
+    write(tmp_path, config={"model_type": "mistral3"}, tekken=tekken)
+    tokenizer, oracle = Tokenizer(tmp_path), encoding(pattern, {})
+    for text in TEXTS:
+        assert tokenizer.encode(text) == [1, *(rank + 5 for rank in oracle.encode(text))]
+    assert tokenizer.eos_ids == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "named"),
+    [
+        ("other.model", {}, "has no tokenizer.json"),
+        ("tiktoken.model", {}, "how text is split"),
+        ("tokenizer.model", {}, "cannot be converted"),
+        ("tokenizer.model", {"tokenizer_class": "Own", "auto_map": KIMI_CODE}, "never run"),
+    ],
+)
+def test_what_cannot_be_converted_points_to_the_flag(tmp_path, name, settings, named):
+    write(tmp_path, config={"model_type": "llama"}, tokenizer_config=settings)
+    (tmp_path / name).write_text("?")
+    with pytest.raises(ConfigError, match=named) as refusal:
+        Tokenizer(tmp_path)
+    assert "--tokenizer" in str(refusal.value)
+
+
+@pytest.mark.parametrize("names_code", [False, True])
+def test_a_config_that_transformers_does_not_know_runs_no_code(folder, names_code):
+    write(folder, config={"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}})
+    if names_code:
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map=KIMI_CODE)
+    assert Tokenizer(folder).encode("hi") == [BOS, *b"hi"]
+
+
+@pytest.mark.parametrize(
+    ("generation", "config", "expected"),
+    [
+        ({"eos_token_id": [7, 8]}, {"eos_token_id": 9}, [7, 8]),
+        ({"top_k": 3}, {"eos_token_id": [9, 7]}, [7, 9]),
+        ({}, {"eos_token_id": None, "text_config": {"eos_token_id": [7, 8]}}, [7, 8]),
+        ({}, {"eos_token_id": 50256}, []),
+    ],
+)
+def test_only_the_ids_that_the_model_names_end_an_answer(tmp_path, generation, config, expected):
+    """So `<|end|>`, which gpt-oss writes between the parts of an answer, does not."""
+    save_tokenizer(tmp_path / "words")
+    write(tmp_path, generation_config=generation, config=config)
+    assert Tokenizer(tmp_path / "words", tmp_path).eos_ids == [*expected, EOS]
+
+
+def test_a_model_without_a_template_takes_prompts_only(folder):
+    (folder / "chat_template.jinja").unlink()
+    llm, sampling = LLM(folder), SamplingParams(max_tokens=3, ignore_eos=True)
+    assert len(llm.generate("hi", sampling)[0].token_ids) == 3
+    with pytest.raises(InvalidRequestError, match="no chat template"):
+        llm.generate([{"role": "user", "content": "hi"}])
+
+
+def test_a_wrappers_template_may_be_its_processors(folder):
+    (folder / "chat_template.jinja").unlink()
+    write(folder, chat_template={"chat_template": TEMPLATE})
+    assert Tokenizer(folder).hf.chat_template == TEMPLATE
+
+
+def test_the_given_tokenizer_serves_a_pair_that_has_none(folder, tiny):
+    (folder / "tokenizer.json").unlink()
+    llm = LLM(folder, speculative_model=folder, tokenizer=tiny, num_speculative_tokens=2)
+    sampling = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
+    assert llm.generate("hi", sampling)[0].text == LLM(tiny).generate("hi", sampling)[0].text
