@@ -19,7 +19,7 @@ from specray.inspection.gather import gather
 from specray.models.config import read_spec
 from specray.models.head_config import find_mtp
 from specray.printable import printable
-from specray_kernels.reference import ReferenceOps
+from specray_kernels import ReferenceOps
 
 
 def check(folder: Path) -> tuple[str, str]:

@@ -4,8 +4,9 @@ import base64
 from pathlib import Path
 from typing import Any
 
+from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.integrations.mistral.tokenizer import MistralConverter
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
@@ -83,7 +84,21 @@ def _load(folder: Path) -> Any:
         return _convert_kimi(folder, settings["added_tokens_decoder"])
     elif needs_code:
         raise ConfigError(f"{class_name} is code of the model's own, which is never run")
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    elif (folder / "tokenizer.model").exists():
+        return _convert_sentencepiece(folder, settings.get("add_bos_token", True))
+    # Left to itself, transformers fails on some configs of types that it does not know.
+    is_known = read_optional(folder / "config.json").get("model_type") in CONFIG_MAPPING
+    config = None if is_known else PreTrainedConfig()
+    return AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False, mistral_format=False
+    )
+
+
+def _convert_sentencepiece(folder: Path, add_bos: bool) -> Any:
+    """LlamaTokenizer would order the merges by id and not by score, and so split spaces wrongly."""
+    path = str(folder / "tokenizer.model")
+    SentencePieceProcessor(path)  # if it is none, transformers would guess that it is Llama 3's
+    return TokenizersBackend.from_pretrained(folder, vocab_file=path, add_bos_token=add_bos)
 
 
 def _convert_tekken(folder: Path) -> Any:

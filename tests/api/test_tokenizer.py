@@ -17,7 +17,7 @@ from specray.errors import ConfigError, InvalidRequestError
 from tests.support.tiny import BOS, END, EOS, TEMPLATE, edit_json, save_tokenizer
 
 TEXTS = ["the theatre's 12345 CamelCase HTTPServer", "a中文b\n\n  the\tend ", "Öl 🙂 I'LL"]
-# Each merge but the first is possible only if words are split wrongly, or rightly.
+# The later merges cross the places where one rule for splitting words differs from another.
 RANKS = [bytes([byte]) for byte in range(256)]
 RANKS += [b"th", b"the", b" the", b"lC", b"34", b"45", b"e'", b"a\xe4", b"\x87b", b"PS", b"\n\n"]
 KIMI_CODE = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
@@ -79,10 +79,12 @@ def test_a_sentencepiece_model_is_converted(tmp_path):
             remove_extra_whitespaces=False,
             minloglevel=2,
         )
-    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    (tmp_path / "tokenizer.model.v3").touch()
+    settings = {"tokenizer_class": "LlamaTokenizer"}
     write(tmp_path, config={"model_type": "llama"}, tokenizer_config=settings)
     oracle = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"), add_bos=True)
-    assert list(map(Tokenizer(tmp_path).encode, TEXTS)) == oracle.encode(TEXTS)
+    texts = [*TEXTS, " the  end"]
+    assert list(map(Tokenizer(tmp_path).encode, texts)) == oracle.encode(texts)
 
 
 @pytest.mark.parametrize("model_type", ["kimi_k2", "kimi_k25"])
@@ -135,7 +137,10 @@ def test_what_cannot_be_converted_points_to_the_flag(tmp_path, name, settings, n
 
 @pytest.mark.parametrize("names_code", [False, True])
 def test_a_config_that_transformers_does_not_know_runs_no_code(folder, names_code):
-    write(folder, config={"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}})
+    config = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}}
+    write(
+        folder, config=config | {"rope_scaling": {"type": "yarn", "factor": 32}, "rope_theta": 5e4}
+    )
     if names_code:
         edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map=KIMI_CODE)
     assert Tokenizer(folder).encode("hi") == [BOS, *b"hi"]
