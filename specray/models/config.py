@@ -1,4 +1,4 @@
-"""Reads config.json into a ModelSpec, by way of the model's family."""
+"""Reads config.json into a ModelSpec, by way of the model's family, or else of transformers."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ def read_spec(name: str, folder: Path) -> ModelSpec:
         source = Source(name, hub.revision_of(name, folder))
         raw, beside = read_json(folder / "config.json"), folder / "hf_quant_config.json"
         quantization = find_quantization(raw, read_json(beside) if beside.exists() else None)
-        return parse_spec(source, raw | {"quantization_config": quantization})
+        return _parse_any_spec(source, raw | {"quantization_config": quantization})
     except Exception as error:  # transformers raises many kinds for a bad value
         raise ConfigError(f"cannot serve {name}: {error}") from None
 
@@ -35,11 +35,33 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_spec(source: Source, raw: dict[str, Any]) -> ModelSpec:
-    family, raw = _find_family(raw)
+    """Of a native family."""
+    if not (found := _find_family(raw)):
+        names = ", ".join(family.architecture for family in FAMILIES.values())
+        raise ConfigError(f"{_describe(raw)} is not supported, only {names}")
+    family, raw = found
     return family.read_spec(source, family.read_config(raw))
 
 
-def _find_family(raw: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+def _parse_any_spec(source: Source, raw: dict[str, Any]) -> ModelSpec:
+    """What a family refuses, such as another activation, transformers may still run."""
+    notes: tuple[str, ...] = ()
+    if _find_family(raw):
+        try:
+            return parse_spec(source, raw)
+        except ConfigError as error:
+            notes = (f"in its native family, {error}",)
+
+    from specray.models.fallback.spec import read_fallback_spec  # it imports transformers
+
+    try:
+        return read_fallback_spec(source, raw, notes)
+    except ConfigError as error:
+        native = notes[0] if notes else f"{_describe(raw)} has no native family"
+        raise ConfigError(f"{native}, and it cannot run through transformers: {error}") from None
+
+
+def _find_family(raw: dict[str, Any]) -> tuple[Family, dict[str, Any]] | None:
     """The family, and the part of the config that it reads."""
     names = raw.get("architectures") or ()
     family = FAMILIES.get(str(raw.get("model_type")))
@@ -49,7 +71,9 @@ def _find_family(raw: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     family = FAMILIES.get(str(text.get("model_type")))
     if family and set(names) & set(family.wrappers):
         return family, text | {key: raw[key] for key in _WRAPPER_KEYS if raw.get(key) is not None}
-    raise ConfigError(
-        f"the architecture {names or ''} of model_type {raw.get('model_type')!r} is not "
-        f"supported, only {', '.join(family.architecture for family in FAMILIES.values())}"
-    )
+    return None
+
+
+def _describe(raw: dict[str, Any]) -> str:
+    names = ", ".join(raw.get("architectures") or ["a model"])
+    return f"{names} of model_type {raw.get('model_type')!r}"

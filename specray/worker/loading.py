@@ -4,30 +4,48 @@ import torch
 
 from specray.errors import ConfigError
 from specray.models import hub
+from specray.models.base import Model
 from specray.models.checkpoint import Checkpoint
 from specray.models.loading import build_model
 from specray.models.parallel import Group
+from specray.models.specs.fallback import FallbackSpec
+from specray.models.specs.heads import EagleSpec
 from specray.worker import resources
 from specray.worker.drafters.heads import build_head
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
-from specray_kernels import select_ops
+from specray_kernels import Ops, select_ops
 
 
 def load_runner(
     settings: WorkerSettings, group: Group, num_threads: int, quiet: bool = True
 ) -> Runner:
-    spec, head = settings.model, None
-    weights = Checkpoint(hub.fetch_weights(spec, quiet), settings.dtype, spec.scheme)
-    _check_fit(settings, settings.count_weight_bytes(weights.dtype.itemsize) // group.size)
-    ops = select_ops(torch.device(settings.device), weights.dtype, num_threads)
-    max_len = settings.max_model_len
-    model = build_model(spec, weights, ops, group, max_len, settings.quantization)
+    spec, head, max_len = settings.model, None, settings.max_model_len
+    model: Model
+    if isinstance(spec, FallbackSpec):
+        from specray.models.fallback.loading import StateDict, load_model  # imports transformers
+
+        if isinstance(settings.head, EagleSpec) and not spec.layer_names:
+            raise ConfigError(f"an EAGLE-3 head cannot read the layers of a {spec.model_type}")
+        tensors = StateDict(hub.fetch_weights(spec, quiet), settings.dtype)
+        dtype, ops = tensors.dtype, _prepare_device(settings, tensors.dtype, group, num_threads)
+        model = load_model(spec, tensors, ops, settings.quantization)
+    else:
+        weights = Checkpoint(hub.fetch_weights(spec, quiet), settings.dtype, spec.scheme)
+        dtype, ops = weights.dtype, _prepare_device(settings, weights.dtype, group, num_threads)
+        model = build_model(spec, weights, ops, group, max_len, settings.quantization)
     if own := settings.head:
-        dtype = str(weights.dtype).removeprefix("torch.")
-        weights = Checkpoint(hub.fetch_weights(own, quiet), dtype, own.model.scheme, is_head=True)
+        name = str(dtype).removeprefix("torch.")
+        weights = Checkpoint(hub.fetch_weights(own, quiet), name, own.model.scheme, is_head=True)
         head = build_head(own, weights, model, max_len, settings.head_quantization)
     return Runner(model, settings, head)
+
+
+def _prepare_device(
+    settings: WorkerSettings, dtype: torch.dtype, group: Group, num_threads: int
+) -> Ops:
+    _check_fit(settings, settings.count_weight_bytes(dtype.itemsize) // group.size)
+    return select_ops(torch.device(settings.device), dtype, num_threads)
 
 
 def _check_fit(settings: WorkerSettings, needed: int) -> None:
