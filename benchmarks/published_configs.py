@@ -30,7 +30,9 @@ def check(folder: Path) -> tuple[str, str]:
         return "refused", str(error)
     spec = read_spec(facts.model, folder)
     try:
-        make_runner(spec, ReferenceOps(torch.device("meta"), torch.bfloat16), head=find_mtp(spec))
+        if spec.is_native:  # reading any other spec has built transformers' module, and run it
+            ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
+            make_runner(spec, ops, head=find_mtp(spec))
     except Exception as error:  # the other models are still worth trying
         return "failed", repr(error)
     figures = [

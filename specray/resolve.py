@@ -81,6 +81,7 @@ def resolve_with(
     draft = None
     if isinstance(drafter, HeadSpec):
         _check_ranks(drafter.model, num_ranks)
+        _check_vocabularies(target.model, tokenizer, drafter.model, None)
         format = _draft_quantization(config, device, drafter.num_parameters)
         target = replace(target, head=drafter, head_quantization=format)
     elif drafter:

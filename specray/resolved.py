@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specray.engine.sizing import CacheSize, size_target_caches
+from specray.models.specs.fallback import FallbackSpec
 from specray.models.specs.model import Source
 from specray.protocol.caches import MemoryReport
 from specray.protocol.jobs import Speculation
@@ -28,11 +29,9 @@ class ResolvedConfig:
         """A line for each way in which a model runs otherwise than its operator may expect."""
         notes = []
         for spec in (each.model for each in (self.target, self.draft) if each):
-            if not spec.is_native:
-                notes.append(
-                    f"{spec.name} has no family of its own and runs through transformers: more "
-                    "slowly, and with the same text only up to near-ties"
-                )
+            if isinstance(spec, FallbackSpec):
+                line = "runs through transformers, so its text is the same only up to near-ties"
+                notes.append("; ".join([f"{spec.name} {line}", *spec.notes]))
             if spec.scheme and spec.scheme.note:
                 notes.append(f"{spec.name}: {spec.scheme.note}")
         return notes

@@ -1,7 +1,6 @@
 """Resolves the settings as `specray serve` would on GPUs, and reads the facts off the result."""
 
 from dataclasses import replace
-from typing import Any
 
 from specray.api.chat_parser import THINK, name_reasoning
 from specray.api.tokenizer import Tokenizer
@@ -12,6 +11,7 @@ from specray.inspection.memory import WORKING_BYTES, count_cache_bytes, count_gp
 from specray.models import hub
 from specray.models.config import read_json
 from specray.models.head_config import find_mtp
+from specray.models.specs.fallback import FallbackSpec
 from specray.models.specs.heads import HeadSpec
 from specray.models.specs.model import ModelSpec, Source
 from specray.models.tokenizer_files import has_tokenizer, read_template
@@ -20,7 +20,7 @@ from specray.resolve import resolve_with
 from specray.worker.settings import WorkerSettings
 
 _GPU_GB = (24, 80, 141)
-_DEFAULT_CONTEXT = 32768
+_DEFAULT_CONTEXT = 8192
 _FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _DEFAULT_DTYPE = "bfloat16"
 
@@ -62,7 +62,7 @@ def gather(config: ServeConfig) -> Facts:
     return Facts(
         model=spec.name,
         revision=spec.revision,
-        family=spec.family if spec.is_native else str(_read_config(spec).get("model_type")),
+        family=spec.model_type if isinstance(spec, FallbackSpec) else spec.family,
         native=spec.is_native,
         max_model_len=target.max_model_len,
         weights=Weights(
@@ -84,12 +84,8 @@ def _holds_only_configs(source: Source) -> bool:
     return not (source.revision or has_tokenizer(folder) or any(folder.glob("*.safetensors")))
 
 
-def _read_config(source: Source) -> dict[str, Any]:
-    return read_json(hub.folder_of(source) / "config.json")
-
-
 def _find_dtype(settings: WorkerSettings) -> str | None:
-    raw = _read_config(settings.model)
+    raw = read_json(hub.folder_of(settings.model) / "config.json")
     parts = raw.get("text_config") or {}, raw
     stored = [str(part.get(key)) for part in parts for key in ("dtype", "torch_dtype")]
     return next((name for name in (settings.dtype, *stored) if name in _FLOAT_BYTES), None)

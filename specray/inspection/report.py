@@ -37,7 +37,7 @@ def _list_rows(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "Tool calls", _describe(template.tools)
         yield "Reasoning", _describe(template.reasoning)
     else:
-        yield "Template", "none, so it takes prompts but no chat messages"
+        yield "Template", "none found; chat messages need one"
     yield from _list_gpu_rows(facts.gpus)
     yield from (("Note", note) for note in facts.notes)
     yield from (("Not checked", each) for each in facts.unchecked)
@@ -54,10 +54,10 @@ def _list_cache_rows(cache: Cache) -> Iterator[tuple[str, str]]:
 
 def _list_gpu_rows(gpus: Gpus) -> Iterator[tuple[str, str]]:
     counts = (
-        f"{count} of {size} GB" if count else f"no number of {size} GB is enough"
+        f"{count} of {size} GB" if count else f"does not fit on {size} GB"
         for size, count in gpus.needed.items()
     )
-    yield "GPUs", "; ".join(counts)
+    yield "GPUs", ", ".join(counts)
     cache, working = f"{gpus.context:,} tokens", _size(gpus.working_bytes)
     yield "", f"using {gpus.memory_share:.0%} of each, to cache {cache}, with {working} to work in"
 

@@ -4,7 +4,6 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken
 from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -96,6 +95,8 @@ def _load(folder: Path) -> Any:
 
 def _convert_sentencepiece(folder: Path, add_bos: bool) -> Any:
     """LlamaTokenizer would order the merges by id and not by score, and so split spaces wrongly."""
+    from sentencepiece import SentencePieceProcessor  # few models need it
+
     path = str(folder / "tokenizer.model")
     SentencePieceProcessor(path)  # if it is none, transformers would guess that it is Llama 3's
     return TokenizersBackend.from_pretrained(folder, vocab_file=path, add_bos_token=add_bos)

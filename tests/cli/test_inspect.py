@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from specray.cli import main
+from specray.config import EngineConfig
+from specray.resolve import resolve
 from tests.support.commands import run
 from tests.support.mock_hub import mock_hub
 from tests.support.tiny import GLM, save_model, save_tokenizer
@@ -59,7 +61,7 @@ def test_a_config_alone_is_enough_and_ray_is_not_imported(configs):
 
 
 def test_the_gpus_hold_the_weights_the_cache_and_room_to_work(configs):
-    """Of 141.1 GB and 32,768 tokens of 41 kB for each KV head, with 2 GB, in 90% of a GPU."""
+    """Of 141.1 GB and 8,192 tokens of 41 kB for each KV head, with 2 GB, in 90% of a GPU."""
     folder = configs()
     assert inspect(folder)["gpus"]["needed"] == {"24": 8, "80": 3, "141": 2}
     assert inspect(folder, "--quantization", "int4")["gpus"]["needed"]["80"] == 1
@@ -79,7 +81,7 @@ def test_windows_count_apart(configs):
 
 def test_a_draft_model_takes_room_and_must_have_the_targets_tokens(configs):
     target, draft = configs(), configs("draft", **SMALL)
-    facts = inspect(target, "--speculative-model", draft)
+    facts = inspect(target, "--speculative-model", draft, "--max-model-len", 32768)
     assert (facts["speculative_model"]["kind"], facts["gpus"]["needed"]["24"]) == ("draft model", 9)
     assert "151936" in refuse(target, "--speculative-model", configs("qwen", vocab_size=151936))[0]
     save_tokenizer(target)
@@ -91,6 +93,8 @@ def test_a_head_must_be_made_for_the_target(configs):
     target, head = configs(), {"draft_vocab_size": 32000, "num_hidden_layers": 1}
     facts = inspect(target, "--speculative-model", configs("head", **head))
     assert facts["speculative_model"]["kind"] == "eagle"
+    foreign = configs("foreign", **head, vocab_size=151936)
+    assert "151936 tokens" in refuse(target, "--speculative-model", foreign)[0]
     narrow = configs("narrow", **head, hidden_size=4096)
     assert "hidden size of 4096" in refuse(target, "--speculative-model", narrow)[0]
 
@@ -118,6 +122,17 @@ def test_a_templates_formats_are_named(configs, source, tools, reasoning):
     (folder / "chat_template.jinja").write_text(source)
     found = [each and tuple(each.values()) for each in inspect(folder)["template"].values()]
     assert found == [tools, reasoning]
+
+
+def test_a_model_of_no_family_has_one_rank_and_start_up_says_so(configs, tiny, caplog):
+    folder = configs(model_type="gemma2", **SMALL | {"vocab_size": 256})
+    facts = inspect(folder)
+    assert (facts["family"], facts["native"]) == ("gemma2", False)
+    assert "one rank only" in refuse(folder, "--tensor-parallel-size", 2)[0]
+    resolve(EngineConfig(model=folder, tokenizer=tiny), has_gpu=False)
+    (line,) = facts["notes"]
+    assert "through transformers" in line
+    assert line in caplog.messages
 
 
 def test_a_refusal_is_given_as_json_too_and_holds_no_escapes(configs):
