@@ -118,7 +118,7 @@ def _apply_tokenizer(spec: ModelSpec, tokenizer: Tokenizer | None) -> ModelSpec:
 
 def _check_settings(config: EngineConfig, spec: ModelSpec, num_ranks: int) -> None:
     _check_ranks(spec, num_ranks)
-    if spec.scheme and config.quantization != "none":
+    if spec.scheme and spec.scheme.format and config.quantization != "none":
         raise ConfigError(f"{spec.name} is quantized already; leave out --quantization")
     if (config.max_model_len or 0) > spec.max_positions:
         raise ConfigError(

@@ -47,7 +47,6 @@ def gather(config: ServeConfig) -> Facts:
     draft_bytes = _FLOAT_BYTES[(draft and _find_dtype(draft)) or dtype]
 
     alone = replace(target, head=None)
-    format = (spec.scheme.name or spec.scheme.format) if spec.scheme else target.quantization
     speculative_model = None
     if draft:
         size = draft.count_weight_bytes(draft_bytes)
@@ -66,7 +65,9 @@ def gather(config: ServeConfig) -> Facts:
         native=spec.is_native,
         max_model_len=target.max_model_len,
         weights=Weights(
-            format or dtype, spec.num_parameters, alone.count_weight_bytes(float_bytes)
+            _name_format(target) or dtype,
+            spec.num_parameters,
+            alone.count_weight_bytes(float_bytes),
         ),
         cache=_describe_cache(spec, num_ranks, float_bytes),
         own_drafter=_describe_head(alone, find_mtp(spec), float_bytes),
@@ -89,6 +90,11 @@ def _find_dtype(settings: WorkerSettings) -> str | None:
     parts = raw.get("text_config") or {}, raw
     stored = [str(part.get(key)) for part in parts for key in ("dtype", "torch_dtype")]
     return next((name for name in (settings.dtype, *stored) if name in _FLOAT_BYTES), None)
+
+
+def _name_format(settings: WorkerSettings) -> str | None:
+    scheme = settings.model.scheme
+    return (scheme.name or scheme.format) if scheme and scheme.format else settings.quantization
 
 
 def _describe_cache(spec: ModelSpec, num_ranks: int, float_bytes: int) -> Cache:

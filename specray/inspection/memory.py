@@ -36,19 +36,23 @@ def count_gpus(
     A draft model is not split. It shares a rank's GPU, or has its own if that takes fewer.
     """
     target, room = resolved.target, gpu_bytes * resolved.target.memory_fraction
-    draft = resolved.draft
-    draft_bytes = _count_worker_bytes(draft, 1, context, draft_float_bytes) if draft else 0
+    weight_bytes, draft_bytes = target.count_weight_bytes(float_bytes), 0
+    if draft := resolved.draft:
+        draft_bytes = draft.count_weight_bytes(draft_float_bytes)
+        draft_bytes += _count_other_bytes(draft, 1, context, draft_float_bytes)
     counts = []
     for num_ranks in range(1, count_most_ranks(target.model) + 1):
-        rank_bytes = _count_worker_bytes(target, num_ranks, context, float_bytes)
+        rank_bytes = weight_bytes // num_ranks
+        rank_bytes += _count_other_bytes(target, num_ranks, context, float_bytes)
         if max(rank_bytes, draft_bytes) <= room:
             counts.append(num_ranks + (rank_bytes + draft_bytes > room))
     return min(counts, default=None)
 
 
-def _count_worker_bytes(
+def _count_other_bytes(
     settings: WorkerSettings, num_ranks: int, context: int, float_bytes: int
 ) -> int:
+    """What a worker needs beside its weights."""
     model, block_size = settings.model, settings.block_size
     layers = [*model.layers, *_list_layers(settings.head)]
     block_bytes = {
@@ -59,8 +63,7 @@ def _count_worker_bytes(
     num_blocks = size_for(-(-context // block_size), report, settings.limits).num_blocks
     caches = sum(count * block_bytes[group] for group, count in num_blocks.items())
     features = context * model.hidden_size * float_bytes if settings.head else 0
-    weights = settings.count_weight_bytes(float_bytes) // num_ranks
-    return weights + caches + features + WORKING_BYTES
+    return caches + features + WORKING_BYTES
 
 
 def _list_layers(head: HeadSpec | None) -> Sequence[LayerSpec]:
