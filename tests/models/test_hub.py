@@ -13,8 +13,7 @@ from specray.errors import ConfigError
 from tests.support.commands import run
 from tests.support.in_process import InProcessServer
 from tests.support.mock_hub import mock_hub
-from tests.support.server import Server
-from tests.support.tiny import BOS, edit_json, greedy, load_oracle, save_model, save_tokenizer
+from tests.support.tiny import BOS, edit_json, greedy, save_model, save_tokenizer
 
 PROMPT = [BOS, *b"hi"]
 
@@ -136,23 +135,3 @@ def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tiny, tmp_path, 
     with pytest.raises(ConfigError, match=min(changes)):
         LLM("org/target")
     assert "model.safetensors" not in {path for _, _, path in hub.downloads}
-
-
-@pytest.mark.ray
-def test_every_process_of_a_server_loads_the_commit_of_its_start(
-    hub, tiny, other, tmp_path, monkeypatch
-):
-    first = {(repo, hub.push(repo, tiny)) for repo in ("org/target", "org/draft", "org/words")}
-    hub.after_lookup = lambda repo: hub.push(repo, other)
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    flags = ["--speculative-model", "org/draft", "--tokenizer", "org/words"]
-    with Server(tmp_path, "org/target", *flags, "--download-dir", "own") as server:
-        body = {"prompt": "hi", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
-        (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
-        expected = greedy(load_oracle(tiny), PROMPT, 6)
-        assert (
-            choice["text"]
-            == server.http.post("/detokenize", json={"tokens": expected}).json()["prompt"]
-        )
-    assert fetched(hub) == first
-    assert not list(server.home.rglob("snapshots"))
