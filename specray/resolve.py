@@ -59,8 +59,9 @@ def resolve_with(
     _check_settings(config, spec, num_ranks)
     if config.tokenizer and config.tokenizer != config.model:
         tokenizer_source = hub.pin(config.tokenizer, None, config.download_dir)
-    if tokenizer := fetch_tokenizer(tokenizer_source, source):
-        read_defaults(tokenizer.generation_config)
+    tokenizer = fetch_tokenizer(tokenizer_source, source)
+    if isinstance(tokenizer, Tokenizer):
+        read_defaults(tokenizer.generation_config)  # refuses bad ones
     max_model_len = config.max_model_len or spec.max_positions
     num_seqs, num_tokens = _BATCH_LIMITS[device]
     num_tokens = config.max_num_batched_tokens or max(num_tokens, config.max_num_seqs or 0)
