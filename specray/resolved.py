@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specray.engine.sizing import CacheSize, size_target_caches
+from specray.models.specs.fallback import FallbackSpec
+from specray.models.specs.model import Source
 from specray.protocol.caches import MemoryReport
 from specray.protocol.jobs import Speculation
 from specray.worker.settings import WorkerSettings
@@ -20,6 +22,19 @@ class ResolvedConfig:
     min_cache_tokens: int  # with less, the settings cannot be kept
     lookup_store_tokens: int = 0
     max_step_s: float | None = None
+    tokenizer: Source | None = None  # None for the target's own
+
+    @property
+    def notes(self) -> list[str]:
+        """A line for each way in which a model runs otherwise than its operator may expect."""
+        notes = []
+        for spec in (each.model for each in (self.target, self.draft) if each):
+            if isinstance(spec, FallbackSpec):
+                line = "runs through transformers, so its text is the same only up to near-ties"
+                notes.append("; ".join([f"{spec.name} {line}", *spec.notes]))
+            if spec.scheme and spec.scheme.note:
+                notes.append(f"{spec.name}: {spec.scheme.note}")
+        return notes
 
     def size_caches(
         self, ranks: Sequence[MemoryReport], drafters: Sequence[MemoryReport]
