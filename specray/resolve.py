@@ -54,12 +54,12 @@ def resolve_with(
     if config.device == "cuda" and not has_gpu:
         raise ConfigError("device is cuda, but there is no GPU; use --device cpu")
     device = "cuda" if has_gpu and config.device != "cpu" else "cpu"
-    tokenizer_source = source = hub.pin(config.model, config.revision, config.download_dir)
+    source = hub.pin(config.model, config.revision, config.download_dir)
     spec = _read_model(source)
     _check_settings(config, spec, num_ranks)
     if config.tokenizer and config.tokenizer != config.model:
-        tokenizer_source = hub.pin(config.tokenizer, None, config.download_dir)
-    tokenizer = fetch_tokenizer(tokenizer_source, source)
+        spec = replace(spec, tokenizer=hub.pin(config.tokenizer, None, config.download_dir))
+    tokenizer = fetch_tokenizer(spec.tokenizer or source, source)
     if isinstance(tokenizer, Tokenizer):
         read_defaults(tokenizer.generation_config)  # refuses bad ones
     max_model_len = config.max_model_len or spec.max_positions
@@ -96,8 +96,7 @@ def resolve_with(
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
-    resolved = ResolvedConfig(target, draft, speculation, *sizes, max_step_s, tokenizer_source)
-    return resolved, tokenizer
+    return ResolvedConfig(target, draft, speculation, *sizes, max_step_s), tokenizer
 
 
 def count_most_ranks(spec: ModelSpec) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from specray.engine.sizing import CacheSize, size_target_caches
 from specray.models.specs.fallback import FallbackSpec
-from specray.models.specs.model import Source
 from specray.protocol.caches import MemoryReport
 from specray.protocol.jobs import Speculation
 from specray.worker.settings import WorkerSettings
@@ -22,7 +21,6 @@ class ResolvedConfig:
     min_cache_tokens: int  # with less, the settings cannot be kept
     lookup_store_tokens: int = 0
     max_step_s: float | None = None
-    tokenizer: Source | None = None  # None for the target's own
 
     @property
     def notes(self) -> list[str]:

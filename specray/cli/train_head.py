@@ -6,11 +6,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specray.api.params import SamplingParams
+from specray.cli.flags import SOURCE_FLAGS, drop_unset, with_flags
+from specray.config import EngineConfig
 from specray.errors import ConfigError, InvalidRequestError
 from specray.prompts import read_prompts
 from specray.validation import parse
 
 
+@with_flags(EngineConfig, *SOURCE_FLAGS)
 def train_head(
     model: Annotated[str, typer.Argument(help="The target: a hub name or a folder.")],
     prompts: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or plain text.")],
@@ -20,9 +23,10 @@ def train_head(
     max_tokens: Annotated[int, typer.Option(min=2, help="Tokens of each answer.")] = 128,
     temperature: Annotated[float, typer.Option(help="Of the answers.")] = 0.8,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the answers.")] = 6,
+    **flags: str | None,
 ) -> None:
     """Fit Medusa heads to a model's own answers to your prompts."""
-    samples = read_prompts(prompts)
+    samples, sources = read_prompts(prompts), drop_unset(flags)
     given = {"n": num_answers, "max_tokens": max_tokens, "temperature": temperature}
     sampling = parse(SamplingParams, given, InvalidRequestError)
     try:
@@ -35,11 +39,12 @@ def train_head(
     from specray.train.answers import Teacher
     from specray.train.course import collect, train
 
-    teacher = Teacher(model)
+    teacher = Teacher(model, **sources)
     with Progress(console=Console(stderr=True)) as progress:
         states = collect(teacher, samples, sampling, progress)
         heads = train(teacher, states, num_heads, epochs, progress)
     for number, accuracy in enumerate(heads.accuracies, 1):
         typer.echo(f"Head {number}: {accuracy:.1%} right on held-out prompts")
     heads.save(output)
-    typer.echo(f"Serve it with: specray serve {model} --speculative-model {output}")
+    same = "".join(f" --{name.replace('_', '-')} {value}" for name, value in sources.items())
+    typer.echo(f"Serve it with: specray serve {model}{same} --speculative-model {output}")

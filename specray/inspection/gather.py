@@ -72,7 +72,7 @@ def gather(config: ServeConfig) -> Facts:
         cache=_describe_cache(spec, num_ranks, float_bytes),
         own_drafter=_describe_head(alone, find_mtp(spec), float_bytes),
         speculative_model=speculative_model,
-        template=_describe_template(read_template(hub.folder_of(resolved.tokenizer or spec))),
+        template=_describe_template(read_template(hub.folder_of(spec.tokenizer or spec))),
         gpus=Gpus(needed, context, target.memory_fraction, WORKING_BYTES),
         notes=resolved.notes,
         unchecked=unchecked,

@@ -21,7 +21,10 @@ def read_spec(name: str, folder: Path) -> ModelSpec:
         quantization = find_quantization(raw, read_json(beside) if beside.exists() else None)
         return _parse_any_spec(source, raw | {"quantization_config": quantization})
     except Exception as error:  # transformers raises many kinds for a bad value
-        raise ConfigError(f"cannot serve {name}: {error}") from None
+        cause = (
+            f"{error} is unknown or missing in its config" if isinstance(error, KeyError) else error
+        )
+        raise ConfigError(f"cannot serve {name}: {cause}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

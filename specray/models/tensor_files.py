@@ -1,6 +1,5 @@
 """The tensors in a model's folder, by name. They are mapped, so only what is used is read."""
 
-import json
 import pickle
 import re
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specray.errors import ConfigError
+from specray.models.hub import read_index
 
 FLOATS = ("F32", "F16", "BF16")  # dtypes go by the names that safetensors gives them
 
@@ -96,12 +96,12 @@ class TensorFiles:
 def peek_names(folder: Path) -> list[str]:
     """The tensors' names, if they can be known before the weights are downloaded."""
     files = folder.glob("model*.safetensors")
-    indexed = _name_text_tensors(_read_index(folder))
+    indexed = _name_text_tensors(read_index(folder))
     return list(indexed or (name for path in files for name in _read_names(path)))
 
 
 def _list_files(folder: Path, alternatives: tuple[str, ...]) -> list[Path]:
-    if index := _read_index(folder):
+    if index := read_index(folder):
         return [folder / name for name in sorted(set(index.values()))]
     if files := sorted(folder.glob("model*.safetensors")):
         return files
@@ -110,14 +110,6 @@ def _list_files(folder: Path, alternatives: tuple[str, ...]) -> list[Path]:
             return [folder / name]
     others = "".join(f", nor {name}" for name in alternatives) or "; pickled weights are not read"
     raise ConfigError(f"{folder} has no model.safetensors{others}")
-
-
-def _read_index(folder: Path) -> dict[str, str]:
-    index = folder / "model.safetensors.index.json"
-    try:
-        return dict(json.loads(index.read_bytes())["weight_map"]) if index.exists() else {}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"cannot read the weight_map of {index}: {error!r}") from None
 
 
 def _read_names(path: Path) -> dict[str, tuple[Path, str]]:

@@ -59,7 +59,7 @@ class Gateway(GrpcMethods):
         }
         self.model_names = list(self._profiles)
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
-        tokenizer = Tokenizer.fetch(resolved.tokenizer or spec, spec)
+        tokenizer = Tokenizer.fetch(spec.tokenizer or spec, spec)
         self.frontend = Frontend(resolved, tokenizer, settings.profiles)
         self._relay = Relay(router, spec.identity, settings.retries)
         self._draining = False

@@ -22,8 +22,8 @@ _ROUND_LEN = 4  # batches; the last answers of a round run in a batch that is ne
 
 
 class Teacher(LLM):
-    def __init__(self, model: str) -> None:
-        super().__init__(model, proposers="none")
+    def __init__(self, model: str, **settings: str) -> None:
+        super().__init__(model, proposers="none", **settings)
         self._runner = self._target.runner
         self.spec = self._runner.model.spec
 

@@ -50,20 +50,31 @@ class Grammars:
     def _load_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        from specray.models import hub
-
         spec = self._spec
         with self._lock:
             if self._tokenizer is None:
-                path = hub.fetch_metadata(spec.name, spec.revision) / "tokenizer.json"
                 try:
-                    source = path.read_text(encoding="utf-8").strip()
+                    source = _read_tokenizer_json(spec)
                     self._tokenizer = LLTokenizer(source, eos_token=list(spec.eos_ids))
                 except (OSError, ValueError) as error:
                     raise InvalidRequestError(
                         f"this model's tokenizer does not support structured output: {error}"
                     ) from None
             return self._tokenizer
+
+
+def _read_tokenizer_json(spec: ModelSpec) -> str:
+    from specray.models import hub
+
+    folder = hub.folder_of(spec.tokenizer or spec)
+    if (path := folder / "tokenizer.json").exists():
+        return path.read_text(encoding="utf-8").strip()
+
+    from specray.models.tokenizer_files import load_tokenizer  # it imports transformers
+
+    if not (tokenizer := load_tokenizer(folder)).is_fast:
+        raise ValueError("it cannot be converted to a tokenizer.json")
+    return str(tokenizer.backend_tokenizer.to_str())
 
 
 class Constraint:

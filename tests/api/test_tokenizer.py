@@ -65,6 +65,18 @@ def test_stored_truncation_and_padding_never_apply(folder):
     token_ids, _ = template.encode([{"role": "user", "content": content}], Options())
     assert token_ids == [BOS, *f"user: {content}".encode(), END, *b"assistant: "]
     assert Tokenizer(folder).encode(content[:20]) == [BOS, *content[:20].encode()]
+    forced = content[:22]
+    assert LLM(folder).generate("a", structured_outputs={"choice": [forced]})[0].text == forced
+
+
+def test_a_grammar_needs_no_tokenizer_json(folder):
+    core = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").unlink()
+    (folder / "merges.txt").write_text("S T\nO P\n")
+    special = {each["content"]: each["id"] for each in core["added_tokens"]}
+    write(folder, vocab=core["model"]["vocab"] | special)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="</s>")
+    assert LLM(folder).generate("a", structured_outputs={"choice": ["STOP"]})[0].text == "STOP"
 
 
 def test_a_sentencepiece_model_is_converted(tmp_path):

@@ -94,6 +94,23 @@ def test_advice_is_about_the_given_revision(hub, tiny, tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())["config"]["revision"] == "v1"
 
 
+def test_a_head_is_trained_on_the_given_revision(hub, tiny, tmp_path):
+    hub.push("org/target", tiny, "v1")
+    (tmp_path / "prompts.txt").write_text("hi\nho\n")
+    flags = ["--revision", "v1", "--max-tokens", 8, "--epochs", 1, "--output", tmp_path / "head"]
+    printed = run("train-head", "org/target", tmp_path / "prompts.txt", *flags).stdout
+    assert "serve org/target --revision v1" in printed
+
+
+def test_a_grammar_reads_the_given_tokenizer_from_the_download_dir(hub, tiny, tmp_path):
+    save_tokenizer(tmp_path / "words", swap="hi")
+    hub.push("org/target", tiny)
+    hub.push("org/words", tmp_path / "words")
+    llm = LLM("org/target", tokenizer="org/words", download_dir=tmp_path / "own")
+    assert llm.generate("a", structured_outputs={"choice": ["hi"]})[0].text == "hi"
+    assert not (tmp_path / "cache").exists()
+
+
 def test_exactly_the_shards_of_the_index_are_downloaded(hub, tiny, oracle, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     shards, tensors = (

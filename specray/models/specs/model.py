@@ -76,6 +76,7 @@ class ModelSpec(Source):
     mtp_prefixes: tuple[str, ...] = ()  # where the checkpoint stores its MTP layers
     mtp_layer: LayerSpec | None = None  # what those layers are like
     eos_ids: tuple[int, ...] = ()
+    tokenizer: Source | None = None  # None for its own
 
     @property
     def is_native(self) -> bool:
