@@ -66,7 +66,7 @@ def shrink(config):
         size = next((x for pattern, x in SIZES.items() if re.fullmatch(pattern, name)), None)
         if name in config.sub_configs and value:
             settings[name] = shrink(getattr(config, name))
-        elif size and (type(value) is int and value or re.fullmatch(FILLED_IN, name)):
+        elif size and ((type(value) is int and value) or re.fullmatch(FILLED_IN, name)):
             settings[name] = size
         elif name in ("is_decoder", "use_sliding_window"):
             settings[name] = True

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from specray.api.chat_parser import THINK, name_reasoning
 from specray.api.tokenizer import Tokenizer
-from specray.api.tool_formats import find_format, name_format
+from specray.api.tool_formats import FORMATS, name_format
 from specray.config import ServeConfig
 from specray.inspection.facts import Cache, Drafter, Facts, Format, Gpus, Template, Weights, Window
 from specray.inspection.memory import WORKING_BYTES, count_cache_bytes, count_gpus
@@ -118,6 +118,6 @@ def _describe_template(source: str) -> Template | None:
         return None
     tools, reasoning = name_format(source), name_reasoning(source)
     return Template(
-        Format(tools, bool(find_format(source))) if tools else None,
+        Format(tools, any(each.name == tools for each in FORMATS)) if tools else None,
         Format(reasoning, THINK in source) if reasoning else None,
     )

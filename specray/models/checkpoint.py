@@ -13,7 +13,6 @@ from specray.models import formats, hub
 from specray.models.formats.stored import Module
 from specray.models.specs.model import Scheme
 from specray.models.tensor_files import FLOATS, TensorFiles
-from specray.models.tensor_files import peek_names as peek_names
 from specray_kernels import Weight
 
 EMBEDDING, LM_HEAD = "model.embed_tokens", "lm_head"

@@ -6,11 +6,11 @@ from typing import Any, cast
 
 from specray.errors import ConfigError
 from specray.models import hub
-from specray.models.checkpoint import peek_names
 from specray.models.config import parse_spec, read_json
 from specray.models.specs.gqa import GqaSpec, SharedKvSpec
 from specray.models.specs.heads import AssistantSpec, EagleSpec, HeadSpec, MedusaSpec, MtpSpec
 from specray.models.specs.model import ModelSpec, Source
+from specray.models.tensor_files import peek_names
 
 _ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 _ASSISTED_FAMILIES = ("gemma4_text", "gemma4_unified_text")
@@ -41,7 +41,7 @@ def find_mtp(target: ModelSpec) -> MtpSpec | None:
     """
     if not target.mtp_prefixes or not target.mtp_layer:
         return None
-    names = peek_names(hub.fetch_metadata(target.name, target.revision, target.download_dir))
+    names = peek_names(hub.folder_of(target)) or hub.list_tensors(target)
     if names and not any(name.startswith(target.mtp_prefixes[0]) for name in names):
         return None
     size = target.mtp_layer.count_parameters(target.hidden_size) + 2 * target.hidden_size**2
@@ -63,6 +63,8 @@ def _read_eagle(source: Source, raw: dict[str, Any], target: ModelSpec) -> Eagle
     model = parse_spec(source, layer | quantization | {"architectures": None})
     if model.num_layers != 1:
         raise ConfigError(f"it has {model.num_layers} layers, and only heads of one are supported")
+    if not isinstance(model.layers[0].mixer, GqaSpec):
+        raise ConfigError("only heads with grouped-query attention are supported")
     tap_size = raw.get("target_hidden_size") or model.hidden_size
     _check_sizes(tap_size, model.num_embeddings, target)
     taps = _read_taps(raw, target.num_layers)

@@ -3,10 +3,10 @@
 import glob
 import json
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path, PurePath
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specray.errors import ConfigError
@@ -74,6 +74,16 @@ def read_index(folder: Path) -> dict[str, str]:
     if outside := [path for path in paths if path.is_absolute() or ".." in path.parts]:
         raise ConfigError(f"{index} names {min(outside)}, which is outside its folder")
     return files
+
+
+def list_tensors(source: Source) -> list[str]:
+    """Their names in the header of a hub model's one file. Empty if the hub does not give that."""
+    name, commit = source.name, source.revision
+    if commit:
+        with suppress(OSError):
+            header = parse_safetensors_file_metadata(name, "model.safetensors", revision=commit)
+            return list(header.tensors)
+    return []
 
 
 def revision_of(name: str, folder: Path) -> str | None:

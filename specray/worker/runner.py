@@ -137,17 +137,20 @@ class Runner:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.caches.allocate(dict.fromkeys(self.caches.groups, 1))
+        # This does not grow with the blocks. It is mostly what recurrent mixers keep of a pass.
+        fixed = torch.cuda.memory_allocated() - before
         self.table.tensors.num_tokens[0] = 1
         self.forward(Segments.of(*[(0, 0, 1, 1)] * num_tokens))
         self.synchronize()
         self.caches.buffers = []
-        forward = torch.cuda.max_memory_allocated() - before
+        forward = torch.cuda.max_memory_allocated() - before - fixed
         sampling = _LOGIT_COPIES * num_tokens * vocab_size * 4
         # Graphs keep memory of their own: their activations, and their logits once more.
         graphs = 2 * forward * min(GRAPH_BUCKETS[-1], num_tokens) // num_tokens
         num_stages = self.head.num_stages if self.head else 0
         return (
-            max(forward, sampling)
+            fixed
+            + max(forward, sampling)
             + graphs
             + num_stages * 2 * self.settings.max_num_seqs * vocab_size * 4
         )

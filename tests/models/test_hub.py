@@ -13,7 +13,7 @@ from specray.errors import ConfigError
 from tests.support.commands import run
 from tests.support.in_process import InProcessServer
 from tests.support.mock_hub import mock_hub
-from tests.support.tiny import BOS, edit_json, greedy, save_model, save_tokenizer
+from tests.support.tiny import BOS, GLM, edit_json, greedy, load_oracle, save_model, save_tokenizer
 
 PROMPT = [BOS, *b"hi"]
 
@@ -49,6 +49,11 @@ def test_the_revision_is_the_targets_only(hub, tiny, tiny_draft, other, oracle):
         LLM("org/target", revision="v2")
     with pytest.raises(ConfigError, match="is a folder"):
         LLM(tiny, revision="v1")
+
+
+def test_a_fine_tune_in_one_file_that_dropped_its_mtp_layer_is_served_without(hub, tmp_path):
+    hub.push("org/tuned", folder := save_model(tmp_path / "tuned", **GLM))
+    assert answer(LLM("org/tuned")) == greedy(load_oracle(folder), PROMPT, 6)
 
 
 def test_a_branch_that_moves_during_start_up_is_not_followed(hub, tiny, other, oracle):

@@ -1,8 +1,8 @@
 """Quantized weights on a GPU: their layout, and how a kernel widens them.
 
 A row is cut into blocks, and a block into 2 or 4 parts of equal width, each within one group. Word
-j of a block holds the code of each part's input j, in 16 bits. So a part is widened by operations on
-whole words, two to a register, and lands where the tensor cores want it.
+j of a block holds the code of each part's input j, in 16 bits. So a part is widened by operations
+on whole words, two to a register, and lands where the tensor cores want it.
 """
 
 import torch

@@ -28,6 +28,5 @@ def name_format(template: str) -> str | None:
 
 
 def find_format(template: str) -> ToolFormat | None:
-    """That format, if it has a parser."""
-    name = name_format(template)
-    return next((each for each in FORMATS if each.name == name), None)
+    """The parser to use. A format that only shares its tags gets it too; its calls stay text."""
+    return next((each for each in FORMATS if each.template_marker in template), None)

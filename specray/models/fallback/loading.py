@@ -107,7 +107,9 @@ def _check_report(report: dict[str, Any], config: Any) -> None:
     first = getattr(config, "num_hidden_layers", 0)
     indices = range(first, first + (getattr(config, "num_nextn_predict_layers", 0) or 0))
     mtp = tuple(f"model.layers.{index}." for index in indices)
-    unread = [x for x in report["unexpected_keys"] if not _SPARE.search(x) and not x.startswith(mtp)]
+    unread = [
+        x for x in report["unexpected_keys"] if not _SPARE.search(x) and not x.startswith(mtp)
+    ]
     if unread:
         raise ConfigError(
             f"it holds {len(unread)} tensors that its config.json does not account for, such as "

@@ -43,6 +43,3 @@ class Glm4MoeLite(DeepseekV3):
 
     architecture = "Glm4MoeLiteForCausalLM"
     model_type = "glm4_moe_lite"
-
-
-FAMILIES = DeepseekV3(), KimiK2(), Glm4MoeLite()

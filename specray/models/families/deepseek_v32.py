@@ -65,6 +65,3 @@ def _read_indexer(config: Any, interleaved: bool) -> IndexerSpec:
         top_k=config.index_topk,
         interleaved=getattr(config, "indexer_rope_interleave", interleaved),
     )
-
-
-FAMILIES = DeepseekV32(), GlmMoeDsa()

@@ -117,6 +117,3 @@ def _read_rope(config: Any, layer_type: str) -> RopeSpec:
     if 2 * len(frequencies) != dim:
         raise ConfigError(f"a rope of {len(frequencies)} pairs does not fit a head_dim of {dim}")
     return RopeSpec(tuple(frequencies.tolist()), scale)
-
-
-FAMILIES: tuple[Family, ...] = (Gemma3(),)

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from specray.errors import ConfigError
 from specray.models.families.gemma3 import Gemma3, read_attentions, read_mlp
-from specray.models.family import Family
 from specray.models.gemma_layer import EmbeddingBranch, ExpertsBranch, GemmaLayer
 from specray.models.mixers import Mixer
 from specray.models.mixers.shared_kv import SharedKvGqa
@@ -92,6 +91,3 @@ def _discard_kv_weights(loader: ShardLoader, name: str, spec: SharedKvSpec) -> N
             loader.read(module, rows, loader.hidden, quantize=False)
     if f"{name}.k_norm.weight" in weights:
         loader.norm(f"{name}.k_norm", spec.head_dim)
-
-
-FAMILIES: tuple[Family, ...] = (Gemma4(), Gemma4Unified())

@@ -69,6 +69,3 @@ def _load_experts(loader: ShardLoader, name: str, spec: MoeSpec) -> Experts:
     weights = (read("down_proj", i, hidden, neurons) for i in range(count))
     down = pack(join([*weights], torch.stack), bias if loader.group.rank == 0 else None)
     return Experts(gate_up, down, spec.activation)
-
-
-FAMILIES = (GptOss(),)

@@ -54,6 +54,3 @@ class MiniMaxM2(Family):
                 load_experts(loader, f"{moe}.experts", mlp, parts=("w1", "w3", "w2")),
             ),
         )
-
-
-FAMILIES = (MiniMaxM2(),)

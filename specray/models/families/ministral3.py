@@ -38,6 +38,3 @@ class Ministral3(Mistral):
             mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
             mlp=DenseMlp(loader, f"{name}.mlp", mlp),
         )
-
-
-FAMILIES = (Ministral3(),)

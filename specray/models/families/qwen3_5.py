@@ -31,6 +31,3 @@ class Qwen35Moe(Qwen35):
             renormalize=True,
             shared=DenseSpec(config.shared_expert_intermediate_size),
         )
-
-
-FAMILIES = (Qwen35(), Qwen35Moe())

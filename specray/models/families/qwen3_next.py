@@ -95,6 +95,3 @@ def _read_delta_net(config: Any, grouped_rows: bool) -> DeltaNetSpec:
         convolution_width=config.linear_conv_kernel_dim,
         grouped_rows=grouped_rows,
     )
-
-
-FAMILIES = (Qwen3Next(),)
