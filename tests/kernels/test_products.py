@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from specray_kernels import Experts
 from specray_kernels.quantized import (
     BITS,
     MAX_GROUP_SIZE,
     Grouping,
     Quantized,
     choose_grouping,
+    join,
     quantize,
     widen,
 )
@@ -55,6 +57,17 @@ def test_every_finite_fp8_is_widened_exactly(ops):
 
 
 @pytest.mark.parametrize(
+    ("format", "size", "scales"), [("nvfp4", 16, range(127)), ("mxfp4", 32, range(60, 190))]
+)
+def test_every_fp4_code_is_widened_with_every_scale(cpu_ops, format, size, scales):
+    scales = torch.tensor(scales).byte()[:, None]
+    codes = (torch.arange(size // 2) % 8 * 0x22 + 0x10).byte().repeat(len(scales), 1)  # 0 to 15
+    weight = Quantized(Grouping(format, size), size, codes, scales)
+    result = cpu_ops.linear(torch.eye(size), cpu_ops.pack(weight))
+    assert_close(result, weight.dequantize().T, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
     ("format", "bits"),
     [("int8", 8.25), ("fp8", 8.25), ("int4", 5), ("mxfp4", 4.25), ("nvfp4", 4.625)],
 )
@@ -79,6 +92,19 @@ def test_columns_may_be_stored_in_another_order_and_filled_up(ops):
     assert_close(ops.linear(x, ops.pack(weight)), x @ widen(weight).T, atol=3e-3, rtol=0)
 
 
+def test_experts_may_store_their_columns_in_another_order(cpu_ops):
+    def make(num_outputs, num_inputs):
+        order = torch.cat([torch.randperm(num_inputs), torch.zeros(64 - num_inputs)]).int()
+        return replace(make_weight("int8", num_outputs, 64), input_order=order)
+
+    gate_up, down, x = make(2 * 40, 50), make(50, 40), torch.randn(3, 50) / 8
+    stacks = (cpu_ops.pack(join([weight] * 2, torch.stack)) for weight in (gate_up, down))
+    choices = torch.ones(3, 1), torch.tensor([[1], [0], [1]]).int()
+    gates, values = (x @ widen(gate_up).T).chunk(2, 1)
+    result = cpu_ops.mix_experts(x, Experts(*stacks, "sigmoid"), *choices)
+    assert_close(result, (gates.sigmoid() * values) @ widen(down).T, atol=5e-3, rtol=0)
+
+
 @pytest.mark.parametrize("num_rows", [1, 9])
 def test_each_head_is_multiplied_by_its_own_weight(any_ops, num_rows):
     x, weights = torch.randn(num_rows, 3, 30)[:, :, :20], torch.randn(3, 40, 20)
@@ -96,3 +122,10 @@ def test_avx512_gives_the_bits_of_avx2_so_that_a_cluster_may_mix_them(format):
     weight, x = make_weight(format, 100, 300), torch.randn(19, 300)
     weight = weight if format else weight.bfloat16()
     assert torch.equal(*(ops.linear(x, ops.pack(weight)) for ops in both))
+
+    stacks = [join([each], torch.stack) for each in (weight, make_weight(format, 300, 50))]
+    choices = torch.rand(19, 1), torch.zeros(19, 1).int()
+    results = (
+        ops.mix_experts(x, Experts(*map(ops.pack, stacks), "silu"), *choices) for ops in both
+    )
+    assert torch.equal(*results)

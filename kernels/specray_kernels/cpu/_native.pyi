@@ -1,6 +1,6 @@
-# A kernel takes its level, then the fields of its struct in csrc/kernels.h. An op on the table takes
-# only the fields of its struct in csrc/table.h. A tuple stands for its items, a tensor for its
-# address, and None for NULL. A field of type double must be given as a float.
+# A kernel takes its level, then the fields of its struct in csrc/kernels.h. An op on the table
+# takes only the fields of its struct in csrc/table.h. A tuple stands for its items, a tensor for
+# its address, and None for NULL. A field of type double must be given as a float.
 
 from collections.abc import Callable
 

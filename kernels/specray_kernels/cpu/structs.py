@@ -10,11 +10,11 @@ from specray_kernels.table import Batch, Table
 
 Fields = tuple[object, ...]
 
-ACTIVATIONS = {name: index for index, name in enumerate(get_args(Activation))}  # `enum activation`
+# `enum activation` and `enum format`
+ACTIVATIONS = {name: index for index, name in enumerate(get_args(Activation))}
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
-_FORMATS = {
-    name: index for index, name in enumerate((*_FLOATS, "fp8", "int8", "int4", "nvfp4", "mxfp4"))
-}  # `enum format`
+_CODES = "fp8", "int8", "int4", "nvfp4", "mxfp4"
+_FORMATS = {name: index for index, name in enumerate((*_FLOATS, *_CODES))}
 
 
 def matrix(matrix: Matrix) -> Fields:

@@ -145,7 +145,7 @@ INLINE void attend(const struct attention *job, const int32_t *blocks, isize kv_
 
 INLINE isize count_queries(const struct attention *job, isize request) {
     isize group = job->num_heads / job->cache.num_kv_heads;
-    return (job->ragged.query_starts[request + 1] - job->ragged.query_starts[request]) * group;
+    return count_tokens_of(&job->ragged, request) * group;
 }
 
 INLINE isize count_tasks(const struct attention *job, isize request) {

@@ -29,6 +29,10 @@ INLINE struct path find_path(const struct ragged *ragged, isize token, isize win
     return (struct path){first, end, fork, branch};
 }
 
+INLINE isize count_tokens_of(const struct ragged *ragged, isize request) {
+    return ragged->query_starts[request + 1] - ragged->query_starts[request];
+}
+
 /* Padding is not counted. */
 INLINE isize count_tokens(const struct ragged *ragged) {
     return ragged->query_starts[ragged->num_requests];

@@ -37,7 +37,8 @@ static void convolve(float *out, const struct recurrence *net, struct chain chai
             vec x = splat(0);
             for (isize tap = 0; tap < net->width; tap++) {
                 const float *weights = net->convolution + tap * net->num_channels + first;
-                x = multiply_add(load_upto(weights + i, dim - i), load_upto(taps[tap] + i, dim - i), x);
+                const vec input = load_upto(taps[tap] + i, dim - i);
+                x = multiply_add(load_upto(weights + i, dim - i), input, x);
             }
             store_upto(out + i, times_sigmoid(x, x), dim - i);
         }
@@ -72,7 +73,8 @@ INLINE void run_key_head(const struct recurrence *net, const struct delta_net *p
     const struct ragged *ragged = &net->ragged;
     const isize key_dim = net->key_dim, value_dim = net->value_dim, size = key_dim * value_dim;
     const isize start = ragged->query_starts[request];
-    float *state = net->states + ragged->block_ids[ragged->block_starts[request]] * net->state_stride;
+    const isize state_id = ragged->block_ids[ragged->block_starts[request]];
+    float *state = net->states + state_id * net->state_stride;
     const struct chain chain = {net->inputs + start * input_width(net),
                                 state + net->num_value_heads * size, count};
 
@@ -97,8 +99,6 @@ INLINE void run_key_head(const struct recurrence *net, const struct delta_net *p
 
     const isize group = net->num_value_heads / net->num_key_heads;
     for (isize head = key_head * group; head < (key_head + 1) * group; head++) {
-        /* Strips cut across the rows of S, which the processor would not prefetch well. */
-        for (isize i = 0; i < size; i += 16) __builtin_prefetch(state + head * size + i, 0, 2);
         const isize first_value = 2 * net->num_key_heads * key_dim + head * value_dim;
         convolve(values, net, chain, first_value, value_dim);
         for (isize i = 0; i < count; i++) {
@@ -132,7 +132,7 @@ static void delta_net_task(const void *shared, isize task) {
     const struct delta_net *job = shared;
     const struct recurrence *net = &job->net;
     const isize request = task / net->num_key_heads;
-    const isize count = net->ragged.query_starts[request + 1] - net->ragged.query_starts[request];
+    const isize count = count_tokens_of(&net->ragged, request);
     if (count) run_key_head(net, job, request, task % net->num_key_heads, count);
 }
 
@@ -146,8 +146,7 @@ static void commit_task(const void *shared, isize task) {
     const struct commit_delta_net *job = shared;
     const struct recurrence *net = &job->net;
     const isize request = task / net->num_key_heads;
-    const isize count = net->ragged.query_starts[request + 1] - net->ragged.query_starts[request];
-    const isize num_kept = min(count, job->num_kept[request]);
+    const isize num_kept = min(count_tokens_of(&net->ragged, request), job->num_kept[request]);
     if (num_kept) run_key_head(net, NULL, request, task % net->num_key_heads, num_kept);
 }
 

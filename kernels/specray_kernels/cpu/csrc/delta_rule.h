@@ -2,7 +2,9 @@
  * them stays in the L1 cache while all of a request's tokens pass. One sweep over the strip both
  * applies a token's update and reads what the next token needs:
  *
- *     u = rate * (v - decay * kS)      out = decay * qS + (q . k) u      S = decay * S + outer(k, u)
+ *     u   = rate * (v - decay * kS)
+ *     out = decay * qS + (q . k) * u
+ *     S   = decay * S + outer(k, u)
  *
  * Each value goes through the same operations in any sweep, so prompts, drafts and commits agree
  * bit for bit with decoding token by token. */
@@ -11,6 +13,7 @@
 #include "vector.h"
 
 #define STRIP_VECTORS 4
+#define PREFETCH_ROWS 24
 
 /* One token's inputs to a head. */
 struct delta_token {
@@ -40,6 +43,10 @@ INLINE struct readings sweep(int steps, struct strip to, struct strip from,
     struct readings sums = {0};
     const struct delta_token writer = *token, reader = *next;
     for (isize i = 0; i < key_dim; i++) {
+        /* The first sweep reads from memory, with a stride that is not prefetched well. */
+        if (!(steps & UPDATE))
+            UNROLL for (int j = 0; j < num_vectors * LANES; j += LINE_FLOATS)
+                __builtin_prefetch(from.rows + (i + PREFETCH_ROWS) * from.stride + j);
         const vec written_key = splat(writer.key[i]), key = splat(reader.key[i]);
         const vec query = splat(steps & READ_BY_QUERY ? reader.query[i] : 0);
         UNROLL for (int j = 0; j < num_vectors; j++) {
@@ -60,7 +67,8 @@ INLINE void run_strip(struct strip state, struct strip work, const struct delta_
                       int is_commit) {
     const int read = is_commit ? READ_BY_KEY : READ_BY_KEY | READ_BY_QUERY;
     struct strip from = state;
-    struct readings sums = sweep(read, from, from, tokens, NULL, tokens, key_dim, left, num_vectors);
+    struct readings sums =
+        sweep(read, from, from, tokens, NULL, tokens, key_dim, left, num_vectors);
     for (const struct delta_token *token = tokens;; token++, from = work) {
         vec u[STRIP_VECTORS];
         UNROLL for (int j = 0; j < num_vectors; j++) {
@@ -82,12 +90,12 @@ INLINE void run_strip(struct strip state, struct strip work, const struct delta_
  * `work` has room for a strip. */
 INLINE void run_delta_rule(float *state, float *work, const struct delta_token *tokens, isize count,
                            isize key_dim, isize value_dim, int is_commit) {
-    const struct strip copy = {work, STRIP_VECTORS * LANES};
+    const struct strip spare = {work, STRIP_VECTORS * LANES};
     isize at = 0;
     for (; at + STRIP_VECTORS * LANES <= value_dim; at += STRIP_VECTORS * LANES)
-        run_strip((struct strip){state + at, value_dim}, copy, tokens, count, key_dim, at, LANES,
+        run_strip((struct strip){state + at, value_dim}, spare, tokens, count, key_dim, at, LANES,
                   STRIP_VECTORS, is_commit);
     for (; at < value_dim; at += LANES)
-        run_strip((struct strip){state + at, value_dim}, copy, tokens, count, key_dim, at,
+        run_strip((struct strip){state + at, value_dim}, spare, tokens, count, key_dim, at,
                   value_dim - at, 1, is_commit);
 }

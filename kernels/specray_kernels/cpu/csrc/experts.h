@@ -2,8 +2,6 @@
  * sorted by expert, so that a call reads each chosen expert's weights once. */
 #pragma once
 
-#include <stdlib.h>
-
 #include "gate.h"
 #include "linear.h"
 
@@ -58,7 +56,6 @@ static void multiply_sorted(float *out, const float *x, isize width, const struc
 }
 
 static void mix_experts(const struct mix_experts *job) {
-    if (!job->num_rows) return;
     const isize num_pairs = job->num_rows * job->top_k;
     const isize width = job->down.num_outputs, size = job->gate_up.num_outputs / 2;
     isize starts[job->num_experts + 1], *rows = allocate(num_pairs * sizeof(isize));

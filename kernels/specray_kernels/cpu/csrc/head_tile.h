@@ -4,8 +4,8 @@
 #include "vector.h"
 
 #define TILE_HEADS 4
-#define TILE_KEYS 3               /* 12 sums, 3 keys and 1 query fill AVX2's registers */
-#define CHUNK_KEYS (16 * TILE_KEYS) /* they stay in the L2 cache while they are in use */
+#define TILE_KEYS 3                /* 12 sums, 3 keys and 1 query fill AVX2's registers */
+#define CHUNK_KEYS (8 * TILE_KEYS) /* rows that stay in the L2 cache while they are in use */
 
 /* The addresses of a chunk's rows, and then of the next chunk's, for prefetching. The last row
  * stands in for those past `count`. */

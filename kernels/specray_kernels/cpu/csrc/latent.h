@@ -28,7 +28,7 @@ INLINE vec extend_softmax(struct softmax *softmax, vec *scores, isize count, flo
     return shrink;
 }
 
-/* `out` is [vectors, LANES heads]. This updates `num_vectors` of them, which start at value `at`. */
+/* Updates `out` [num_vectors, LANES heads], which starts at value `at` of the latents. */
 INLINE void add_latents(vec (*out)[LANES], const vec *shrink, const vec *weights,
                         const float *const *rows, isize count, isize at, isize left,
                         int num_vectors) {
@@ -38,7 +38,8 @@ INLINE void add_latents(vec (*out)[LANES], const vec *shrink, const vec *weights
             UNROLL for (int head = 0; head < TILE_HEADS; head++)
                 sums[j][head] = out[j][lane + head] * (*shrink)[lane + head];
         for (isize i = 0; i < count; i++) {
-            __builtin_prefetch(rows[CHUNK_KEYS + i] + at + lane * 3, 0, 2);
+            /* The heads' tiles take turns to bring the next chunk into the L2 cache. */
+            __builtin_prefetch(rows[CHUNK_KEYS + i] + at + lane * TILE_VECTORS, 0, 2);
             vec parts[TILE_VECTORS];
             UNROLL for (int j = 0; j < num_vectors; j++)
                 parts[j] = load_upto(rows[i] + at + j * LANES, left);

@@ -58,6 +58,7 @@ static void multiply_task(const void *shared, isize task) {
 
 /* Runs products whose matrices are of one stack, all in one round of the pool. */
 static void multiply(struct product *products, isize count) {
+    if (!count) return;
     const struct matrix *matrix = &products->matrix;
     if (matrix->format >= FP8) stage_all(products, count);
     isize most_rows = 0;
@@ -74,10 +75,11 @@ static void multiply(struct product *products, isize count) {
 
 static void linear(const struct linear *job) {
     const isize width = job->matrix.num_outputs;
-    struct product products[job->num_heads];
+    struct product *products = allocate(job->num_heads * sizeof *products);
     for (isize head = 0; head < job->num_heads; head++)
         products[head] = (struct product){
             one_of(&job->matrix, head), job->out + head * width, job->x + head * job->head_stride,
             job->num_rows, .out_stride = job->num_heads * width, .x_stride = job->row_stride};
     multiply(products, job->num_heads);
+    free(products);
 }

@@ -90,7 +90,7 @@ void pool_run(task_fn *run, const void *job, isize num_tasks) {
 }
 
 void *allocate(isize num_bytes) {
-    void *memory = aligned_alloc(64, (num_bytes + 63) / 64 * 64);
+    void *memory = aligned_alloc(64, (num_bytes / 64 + 1) * 64);
     if (!memory) {
         fputs("specray: out of memory in a CPU kernel\n", stderr);
         abort();

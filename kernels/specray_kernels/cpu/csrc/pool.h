@@ -1,6 +1,8 @@
 /* The threads that share a kernel's work. */
 #pragma once
 
+#include <stdlib.h>
+
 #include "kernels.h"
 
 typedef void task_fn(const void *job, isize task);

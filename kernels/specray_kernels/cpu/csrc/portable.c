@@ -29,7 +29,8 @@ INLINE uvec widen_bytes(const char *from) {
 INLINE uvec decode_fp4(uvec codes) {
     const uint32_t ones = 0x01010101;
     const uvec index = codes & 7 * ones, is_large = codes >> 2 & ones, sign = codes >> 3 & ones;
-    const uvec size = index + (index & (is_large << 1 | is_large)) + ((index + ones) >> 2 & 2 * ones);
+    const uvec is_last = (index + ones) >> 3 & ones;
+    const uvec size = index + (index & (is_large << 1 | is_large)) + (is_last << 1);
     return FP4_ZERO * ones + size - (size << 1 & ((sign << 8) - sign));
 }
 

@@ -6,7 +6,7 @@
 
 /* NaN is never among the best, and places that nothing takes get the id 0. */
 static void find_top(float *best, int32_t *ids, isize count, const float *scores, isize width) {
-    find_best(best, ids, count, scores, width, 0, 0, 0);
+    find_best(best, ids, count, scores, width, /* greedily: */ 0, 0, 0);
 }
 
 /* `scores` has room for whole vectors. */

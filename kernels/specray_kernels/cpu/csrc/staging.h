@@ -67,7 +67,8 @@ static void stage_inputs(float *staged, const struct product *job) {
 
 /* Replaces each product's inputs by their staged form, in the calling thread's scratch. */
 static void stage_all(struct product *products, isize count) {
-    const isize row_floats = count_groups(&products->matrix) * staged_group_width(&products->matrix);
+    const struct matrix *matrix = &products->matrix;
+    const isize row_floats = count_groups(matrix) * staged_group_width(matrix);
     isize num_rows = 0;
     for (isize i = 0; i < count; i++) num_rows += products[i].num_rows;
     float *staged = pool_scratch(num_rows * row_floats);
