@@ -13,8 +13,8 @@ setup(
             sources=sorted(str(path) for path in CSRC.glob("*.c")),
             depends=sorted(str(path) for path in CSRC.glob("*.h")),
             # A compiler that fuses multiply-adds at will could round one row differently from the
-            # next, and the text would then depend on the batch.
-            extra_compile_args=["-O3", "-ffp-contract=off", "-pthread", "-Wno-psabi"],
+            # next, and the text would then depend on the batch. Debug information slows the build.
+            extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-pthread", "-Wno-psabi"],
             libraries=["m"],
             py_limited_api=True,
             optional=True,  # without a compiler, the PyTorch reference runs, with a warning

@@ -27,6 +27,19 @@ INLINE void multiply_panels(const struct product *job, isize first, isize end, i
     }
 }
 
+/* Each format has a function of its own, which halves the time that the compiler takes. */
+#define FOR_EACH_FORMAT(X) \
+    X(FLOAT32) X(BFLOAT16) X(FLOAT16) X(FP8) X(INT8) X(INT4) X(NVFP4) X(MXFP4)
+#define DEFINE(format)                                                                 \
+    static void multiply_##format(const struct product *job, isize first, isize end) { \
+        multiply_panels(job, first, end, format);                                      \
+    }
+#define BY_FORMAT(format) [format] = multiply_##format,
+FOR_EACH_FORMAT(DEFINE)
+static void (*const multiply_by_format[])(const struct product *, isize, isize) = {
+    FOR_EACH_FORMAT(BY_FORMAT)
+};
+
 static void apply_factors_and_bias(const struct product *job, isize first, isize end) {
     const struct matrix *matrix = &job->matrix;
     for (isize row = 0; row < job->num_rows; row++) {
@@ -47,12 +60,7 @@ static void multiply_task(const void *shared, isize task) {
     const isize num_strips = count_strips(&job->matrix), part = task % split->num_parts;
     const isize first = num_strips * part / split->num_parts * TILE_PANELS;
     const isize end = num_strips * (part + 1) / split->num_parts * TILE_PANELS;
-    switch (job->matrix.format) {
-#define CASE(format) case format: multiply_panels(job, first, end, format); break
-        CASE(FLOAT32); CASE(BFLOAT16); CASE(FLOAT16);
-        CASE(FP8); CASE(INT8); CASE(INT4); CASE(NVFP4); CASE(MXFP4);
-#undef CASE
-    }
+    multiply_by_format[job->matrix.format](job, first, end);
     apply_factors_and_bias(job, first * PANEL, min(end * PANEL, job->matrix.num_outputs));
 }
 
