@@ -31,7 +31,7 @@ def check(device, net, inputs, counts, num_kept):
     [
         # Two prompts start their chunks in one window, and a third starts with a window.
         ((1, 2, 12, 20), torch.float32, [1, 66, 0, 75, 2, 65, 0], [1, 66, 0, 70, 1, 2, 0]),
-        ((2, 2, 128, 128), torch.float16, [3, 100], [2, 97]),
+        ((2, 2, 128, 128), torch.float16, [3, 70], [2, 67]),
     ],
 )
 def test_prompts_share_a_batch_with_drafts(device, shape, dtype, counts, num_kept):

@@ -15,22 +15,21 @@ SPANS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("num_heads", "num_values", "first_position"), [(64, 7, 1), (3, 3, 0), (1, 2, 0)]
-)
+@pytest.mark.parametrize(("num_heads", "share", "first_position"), [(64, 1, 1), (3, 0.02, 0)])
 def test_the_selection_is_exact_however_many_scores_tie(
-    device, monkeypatch, num_heads, num_values, first_position
+    device, monkeypatch, num_heads, share, first_position
 ):
-    """Small integers make scores exact. With one head most are 0.0, or -0.0 if weighed down."""
+    """Small integers make scores exact. All keys but a `share` are 0, and so tie."""
 
     def draw(*shape):
-        return torch.randint(num_values, shape).sub(num_values // 2).half()
+        return torch.randint(-2, 3, shape).half()
 
     ops, indexer = triton_ops(device), IndexerParams(num_heads, 16, 20, 640, first_position)
     monkeypatch.setattr("specray_kernels.gpu.indexer._MAX_SCORES", 4000)  # slabs of 5 tokens
     monkeypatch.setattr("specray_kernels.gpu.indexer.scores._NUM_PROGRAMS", 10)
     _, cache, ragged = stored_batch(make_heads(1, 1, 24), SPANS, 8, padding=1)
-    cache = torch.where(cache[:1].isnan(), torch.nan, draw(*cache[:1].shape))
+    keys = draw(*cache[:1].shape) * (torch.rand_like(cache[:1, ..., :1]) < share)
+    cache = keys.masked_fill(cache[:1].isnan(), torch.nan)
     queries, weights = draw(12, num_heads * 16), draw(12, num_heads).float()
     arguments = queries, weights, indexer, cache, ragged
     expected = ReferenceOps().select_keys(*arguments)

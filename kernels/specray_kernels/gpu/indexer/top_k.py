@@ -4,6 +4,8 @@ A bisection finds the score that the best entries reach, and a compaction then l
 order. A bisection reads its scores up to 32 times, so a long row is first cut down to a shortlist.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,12 +21,12 @@ _NUM_WARPS = 16
 def row_len(indexer: IndexerParams) -> int:
     """A row has whole tiles of scores, then a tile each for the shortlist's scores and entries."""
     tile = _tile_len(indexer)
-    return (triton.cdiv(indexer.max_context, tile) + 2) * tile
+    return (math.ceil(indexer.max_context / tile) + 2) * tile
 
 
 def _tile_len(indexer: IndexerParams) -> int:
     """With twice `top_k`, the shortlist of random scores fills about 0.7 of a tile."""
-    return max(2 * triton.next_power_of_2(indexer.top_k), 64)
+    return max(2 << (indexer.top_k - 1).bit_length(), 64)
 
 
 def select(
@@ -98,7 +100,7 @@ def _select_keys(
 
     # The candidates are the shortlist if it fits its tile, which many ties can prevent.
     SHORTLIST: tl.constexpr = ROW_LEN - 2 * TILE
-    listed = end < 0
+    listed = False
     if scored & (end > TILE):
         listed = _make_shortlist(row + SHORTLIST, row, end, TOP_K, TILE) <= TILE
     candidates, num_candidates = row + tl.where(listed, SHORTLIST, 0), tl.where(listed, TILE, end)
