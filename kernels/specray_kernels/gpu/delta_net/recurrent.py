@@ -87,7 +87,7 @@ def _recur(
 ):
     head, request = tl.program_id(0), tl.program_id(1)
     first, count = find_tokens(query_starts, num_kept, request)
-    if count == 0:
+    if count <= 0:
         return
     first = first.to(tl.int64)
     state_id = tl.load(block_ids + tl.load(block_starts + request)).to(tl.int64)
