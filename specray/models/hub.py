@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path, PurePath
 
-from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specray.errors import ConfigError
@@ -78,10 +78,10 @@ def read_index(folder: Path) -> dict[str, str]:
 
 def list_tensors(source: Source) -> list[str]:
     """Their names in the header of a hub model's one file. Empty if the hub does not give that."""
-    name, commit = source.name, source.revision
-    if commit:
+    if source.revision:
+        read_header = HfApi().parse_safetensors_file_metadata
         with suppress(OSError):
-            header = parse_safetensors_file_metadata(name, "model.safetensors", revision=commit)
+            header = read_header(source.name, "model.safetensors", revision=source.revision)
             return list(header.tensors)
     return []
 

@@ -190,6 +190,7 @@ def test_a_glm_without_its_mtp_layer_serves_without_it(tmp_path):
         (Eagle, {"hidden_size": 96}, "hidden size of 96"),
         (Eagle, {"num_hidden_layers": 2}, "only heads of one"),
         (Eagle, {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}}, "target has 8"),
+        (Eagle, {"model_type": "deepseek_v3"}, "only heads with grouped-query attention"),
         (SpeculatorsEagle, {"speculators_model_type": "dflash"}, "'dflash' is not supported"),
         (SpeculatorsEagle, {"fc_norm": False}, "does not account for, such as fc_norm"),
     ],

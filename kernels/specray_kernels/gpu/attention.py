@@ -15,6 +15,7 @@ from torch import Tensor
 
 from specray_kernels.gpu.rowwise import tanh
 from specray_kernels.gpu.tiles import find_run, first_tile
+from specray_kernels.gpu.visibility import visible_entries
 from specray_kernels.operands import AttentionParams, Ragged
 
 _MAX_SPLITS = 32
@@ -167,7 +168,7 @@ def _attend(
     # Rows past the request's end repeat its last token, so they add no entries to the tile's.
     tokens = (first_token + tl.minimum(members // MEMBERS, num_tokens - 1)).to(tl.int64)
     heads = kv_head * GROUP + members % MEMBERS
-    firsts, forks, branches = _visible_entries(
+    firsts, forks, branches = visible_entries(
         tl.load(positions + tokens), tl.load(ancestors + tokens), WINDOW, FIRST_POSITION
     )
 
@@ -218,7 +219,7 @@ def _attend(
             if REST:
                 key_rests = tl.load(keys + cells + DIM + rest, stored & (rest < REST), 0)
                 scores = tl.dot(query_rests, tl.trans(key_rests), scores, input_precision="ieee")
-            if SOFT_CAP:
+            if SOFT_CAP != 0:
                 scores = tanh(scores * (SCALE / SOFT_CAP)) * (SOFT_CAP * _LOG2_E)
             else:
                 scores *= SCALE * _LOG2_E
@@ -246,30 +247,6 @@ def _attend(
     tl.store(out + places[:, None] * DIM + dims, sums / total[:, None], written)
     if log_totals is not None:
         tl.store(log_totals + places, tl.where(any_seen, top + tl.log2(total), -float("inf")), real)
-
-
-@triton.jit
-def _visible_entries(positions, ancestors, WINDOW: tl.constexpr, FIRST_POSITION: tl.constexpr):
-    """A query sees the entries from `first` to before `fork`, and `fork + i` for each bit i of
-    `branch`. A committed token or a node of a chain has no branch."""
-    ends = positions + 1
-    firsts = tl.maximum(ends - WINDOW if WINDOW else ends * 0, FIRST_POSITION)
-    branches = tl.where((ancestors & (ancestors + 1)) == 0, 0, ancestors)
-    forks = ends - _count_bits(branches)
-    if WINDOW or FIRST_POSITION:
-        num_hidden = tl.where(branches != 0, firsts - forks, 0)  # ancestors before `first`
-        for i in range(tl.max(num_hidden)):
-            branches = tl.where(i < num_hidden, branches & (branches - 1), branches)
-    return firsts, forks, branches
-
-
-@triton.jit
-def _count_bits(x):
-    """Of a non-negative int64. Triton's interpreter lacks libdevice's `popc`."""
-    x -= (x >> 1) & 0x5555555555555555
-    x = (x & 0x3333333333333333) + ((x >> 2) & 0x3333333333333333)
-    x = (x + (x >> 4)) & 0x0F0F0F0F0F0F0F0F
-    return ((x * 0x0101010101010101) >> 56).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["num_splits"])

@@ -24,3 +24,14 @@ def find_run(starts, num_runs, tile, GROUP: tl.constexpr, TILE: tl.constexpr):
         begun = first_tile(tl.load(starts + middle), middle, GROUP, TILE) <= tile
         low, high = tl.where(begun, middle, low), tl.where(begun, high, middle)
     return low
+
+
+@triton.jit
+def find_request(query_starts, num_requests, tokens):
+    """For one token or a tensor of them, by binary search. Padding gets the last request."""
+    requests, span = tokens * 0, num_requests
+    while span > 1:
+        half = span // 2
+        requests += tl.where(tl.load(query_starts + requests + half) <= tokens, half, 0)
+        span -= half
+    return requests

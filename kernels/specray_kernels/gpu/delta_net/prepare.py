@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specray_kernels.gpu.delta_net.common import VARYING, Prepared, find_tokens, head_constants
-from specray_kernels.gpu.requests import find_request
+from specray_kernels.gpu.tiles import find_request
 from specray_kernels.operands import DeltaNetParams, Ragged
 
 _TILE_HEADS = 8

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.attention import _visible_entries
 from specray_kernels.gpu.indexer.scores import HIDDEN
-from specray_kernels.gpu.requests import find_request
+from specray_kernels.gpu.tiles import find_request
+from specray_kernels.gpu.visibility import visible_entries
 from specray_kernels.operands import IndexerParams, Ragged
 
 _NUM_WARPS = 16
@@ -130,7 +130,7 @@ def _hide_unseen(
 ):
     """Sets what the token does not see to HIDDEN, up to a tile's end, and missing scores to 0."""
     one = tl.arange(0, 1)
-    first, fork, branch = _visible_entries(
+    first, fork, branch = visible_entries(
         tl.load(position + one), tl.load(ancestors + one), 0, FIRST_POSITION
     )
     num_scored = tl.where(scored, end, 0)
