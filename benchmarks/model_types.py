@@ -7,6 +7,7 @@ drafted for by its own int4 copy, and its logprobs are compared with the unchang
 """
 
 import argparse
+import logging
 import re
 import signal
 import tempfile
@@ -16,7 +17,12 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, logging
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from specray import LLM, SamplingParams, assembly
@@ -46,13 +52,47 @@ SIZES = {
     r".*window(_size)?|local_attention|index_topk|indexer_budget|log_scaling_n_floor": 14,
     r"original_max_position_embeddings|attention_chunk_size": 36,
     r"floor_scale": 30,
+    r".*logit_softcapping": 2.0,
     r"(pad|bos|eos|cls|sep|decoder_start)_token_id": 1,
 }
 # Settings whose default of None or 0 would leave a feature untested, or the model unusable.
 FILLED_IN = r"sliding_window|head_dim|num_key_value_heads|.*experts|num_experts_per_tok|moe_topk"
 # Per-layer lists are cut to the layers that `choose_layers` keeps, and these are derived anew.
 DERIVED = ("moe_layers", "full_attn_idxs", "hybrid_layer_ids", "qk_head_dim", "per_layer_config")
-SPECIAL = {}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
+_HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 16, "indexer_compress_ratio": 4}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+# What the rules above miss, by the model type of the config or of one of its parts.
+SPECIAL = {
+    "bamba": _MAMBA,
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "hidden_size": 64},
+    },
+    "dory": {"n_recurrent_layers": 2, "layer_types": None, "rope_parameters": None},
+    "emu3": {"vocabulary_map": {}},
+    "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": _MAMBA,
+    "lfm2": _HYBRID,
+    "lfm2_moe": _HYBRID,
+    "mamba2": {"num_heads": 8},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "qwen4_exp_text": _INDEXER,
+    "qwen4_moe_text": _INDEXER,
+    "qwen4_text": _INDEXER,
+    "reformer": {
+        "axial_pos_embds_dim": [32, 32],
+        "axial_pos_shape": [8, 16],
+        "max_position_embeddings": 128,
+    },
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def shrink(config):
@@ -66,7 +106,7 @@ def shrink(config):
         size = next((x for pattern, x in SIZES.items() if re.fullmatch(pattern, name)), None)
         if name in config.sub_configs and value:
             settings[name] = shrink(getattr(config, name))
-        elif size and (type(value) is int and value or re.fullmatch(FILLED_IN, name)):
+        elif size and ((type(value) in (int, float) and value) or re.fullmatch(FILLED_IN, name)):
             settings[name] = size
         elif name in ("is_decoder", "use_sliding_window"):
             settings[name] = True
@@ -90,9 +130,12 @@ def build(model_type, folder, **overrides):
     cls = CONFIG_MAPPING[model_type]
     settings = shrink(cls()) | overrides
 
+    is_wrapper = "text_config" in settings and cls in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+
     def make():
         options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        return AutoModelForCausalLM.from_config(cls(**settings), dtype=torch.float32, **options)
+        return auto.from_config(cls(**settings), dtype=torch.float32, **options)
 
     with torch.device("meta"):
         if (count := make().num_parameters()) > MAX_PARAMETERS:
@@ -130,7 +173,7 @@ def measure_error(llm, oracle):
     for prompt, answer in zip(prompts, llm.generate(prompts, sampling), strict=True):
         text = torch.tensor([prompt + answer.token_ids])
         logits = oracle(input_ids=text, use_cache=False).logits[0, len(prompt) - 1 : -1]
-        expected = logits[:, :VOCAB_SIZE].log_softmax(1)
+        expected = logits[:, : llm._tokenizer.size].log_softmax(1)
         found = torch.tensor([entry.logprob for entry in answer.logprobs])
         errors += [found - expected[range(NUM_NEW), answer.token_ids], found - expected.amax(1)]
     return float(torch.cat(errors).abs().nan_to_num(torch.inf).max())
@@ -146,7 +189,7 @@ def judge(model_type, folder):
     try:
         llm = load(folder, speculative_model=str(folder), **draft)
     except ConfigError as error:
-        return "refused", str(error).split("transformers: ")[-1].replace(str(folder), "it")
+        return "refused", str(error).split("transformers: ")[-1].split(f"({model_type}): ")[-1]
     spec, error = llm._target.runner.model.spec, measure_error(llm, oracle)
     if error > TOLERANCE:
         return "wrong", f"off by {error:.2g}"
@@ -162,7 +205,7 @@ def time_out(*_):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    logging.set_verbosity(logging.CRITICAL)
+    logging.disable()
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGALRM, time_out)
     counts = Counter()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specray.api.options import Options
@@ -52,12 +53,17 @@ class Teacher(LLM):
 
     def lm_head(self) -> Tensor:
         """With its padding rows, which a saved head has too."""
-        spec = self.spec
+        spec, model = self.spec, self._runner.model
+        if not spec.is_native:  # only transformers knows its name, so it is read off the kernels
+            ops, matrix = model.ops, model.lm_head
+            identity = torch.eye(spec.hidden_size, dtype=ops.activation_dtype, device=ops.device)
+            rows = ops.logits(identity, matrix).T.to(matrix.data.dtype)
+            return F.pad(rows, (0, 0, 0, spec.num_embeddings - spec.vocab_size)).contiguous()
         weights = Checkpoint(hub.fetch_weights(spec, quiet=True), scheme=spec.scheme)
         name = weights.find_lm_head(spec.tied_embeddings)
         shape = spec.num_embeddings, spec.hidden_size
         weight = weights.matrix(name, shape, range(shape[0]), range(shape[1]))
-        return widen(weight).to(self._runner.model.ops.device, weights.dtype)
+        return widen(weight).to(model.ops.device, weights.dtype)
 
     @torch.inference_mode()
     def _read(self, token_ids: list[int], num_prompt_tokens: int) -> Tensor:

@@ -18,14 +18,15 @@ OWN_CODE_ONLY = {"attn_implementation": "eager", "experts_implementation": "eage
 def find_class(raw: dict[str, Any]) -> tuple[Any, Any]:
     """The causal LM's class and its config. Of a wrapper with towers, those of its text model."""
     _check_architecture(raw)
-    config = CONFIG_MAPPING[raw["model_type"]].from_dict(raw | {"fusion_config": None})
+    config_cls = CONFIG_MAPPING[raw["model_type"]]
+    config = config_cls(**config_cls._decode_special_floats(raw))  # JSON has no infinity
     cls = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if text := getattr(config, "text_config", None):
         text_cls = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), cls)
         if text_cls.config_class is type(text):
-            text.fusion_config = None
             text.tie_word_embeddings = _is_tied(config) or _is_tied(text)
-            return text_cls, text
+            cls, config = text_cls, text
+    config.fusion_config = None  # it would replace some of the module's classes
     return cls, config
 
 

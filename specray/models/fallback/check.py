@@ -60,7 +60,9 @@ def in_float32(module: Any, device: torch.device) -> Iterator[set[nn.Module]]:
 def run_paged(model: FallbackModel, prompts: Tensor) -> Tensor:
     """[prompts, PROMPT_LEN, V]: from a first chunk, a draft that is partly right, and the rest."""
     ops, vocab_size = model.ops, model.spec.vocab_size
-    shapes = [(2, len(prompts) + 1, x.num_heads, _BLOCK_SIZE, x.head_dim) for x in model.cache_specs]
+    shapes = [
+        (2, len(prompts) + 1, x.num_heads, _BLOCK_SIZE, x.head_dim) for x in model.cache_specs
+    ]
     caches = [torch.zeros(x, dtype=ops.activation_dtype, device=ops.device) for x in shapes]
     logits = torch.zeros(*prompts.shape, vocab_size)
 

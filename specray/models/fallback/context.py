@@ -17,7 +17,8 @@ class Limit(NamedTuple):
 
 
 def read_max_positions(config: Any) -> int:
-    if not (stated := getattr(config, "max_position_embeddings", None)):
+    names = "max_position_embeddings", "max_target_positions"
+    if not (stated := next((getattr(config, x) for x in names if hasattr(config, x)), None)):
         raise ConfigError("its config has no max_position_embeddings")
     scaled = [
         (rope.get("factor") or 1) * rope["original_max_position_embeddings"]

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import logging
 
 from specray.errors import ConfigError
-from specray.models.config import read_json
+from specray.models import hub
 from specray.models.fallback import check
 from specray.models.fallback.architecture import OWN_CODE_ONLY, find_class
 from specray.models.fallback.model import FallbackModel
@@ -23,23 +22,24 @@ from specray.models.specs.fallback import FallbackSpec
 from specray_kernels import Ops, ReferenceOps
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_MAPPING_BYTES, _SMALL_BYTES = 64 << 20, 1 << 20
 _WRAPPER = re.compile(r"^(model\.)?(?:language|text)_model\.")
 # Towers, MTP layers, and constants that earlier versions of transformers saved.
 _SPARE = re.compile(r"vision|visual|audio|vqmodel|projector|mtp|inv_freq$|masked_bias$")
 
 
 class StateDict:
-    """A checkpoint's tensors, mapped from their files, by the names that its text model has."""
+    """A checkpoint's tensors by their stored names, mapped from their files."""
 
     def __init__(self, folder: Path, dtype: str = "auto") -> None:
-        index = folder / "model.safetensors.index.json"
-        names = read_json(index).get("weight_map", {}).values() if index.exists() else ()
         self.tensors: dict[str, Tensor] = {}
-        for path in (folder / name for name in sorted(set(names)) or ["model.safetensors"]):
+        for name in sorted(set(hub.read_index(folder).values())) or ["model.safetensors"]:
             try:
-                self.tensors |= load_file(path)
+                self.tensors.update(_map_tensors(folder / name))
             except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read {path}, and no pickle is read: {error}") from None
+                raise ConfigError(
+                    f"cannot read {folder / name}: {error}; pickled weights are not read"
+                ) from None
         floats = [each for each in self.tensors.values() if each.dtype in _FLOATS]
         stored = max(floats, key=Tensor.numel).dtype if floats else torch.float32
         self.dtype: torch.dtype = stored if dtype == "auto" else getattr(torch, dtype)
@@ -50,7 +50,7 @@ def load_model(
 ) -> FallbackModel:
     """It empties `weights`, so that each tensor is freed once it is packed."""
     try:
-        module = load_module(spec, weights)
+        module = _load_module(spec, weights)
         prompts = check.make_prompts(spec.vocab_size)
         with check.in_float32(module, ops.device) as called:
             expected = module(input_ids=prompts.to(ops.device), use_cache=False).logits
@@ -70,7 +70,7 @@ def load_model(
     return model
 
 
-def load_module(spec: FallbackSpec, weights: StateDict) -> Any:
+def _load_module(spec: FallbackSpec, weights: StateDict) -> Any:
     """The unchanged module, on the host. Most of its weights are still views of their files."""
     raw = json.loads(spec.config)
     cls, config = find_class(raw)
@@ -95,6 +95,18 @@ def load_module(spec: FallbackSpec, weights: StateDict) -> Any:
     return module.requires_grad_(False)
 
 
+def _map_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """Pages that were read stay resident while any tensor of their mapping lives. So a file is
+    mapped many times, and small tensors, which outlive the packing, are copied."""
+    file, num_bytes = safe_open(path, framework="pt"), 0
+    for name in file.offset_keys():
+        if num_bytes > _MAPPING_BYTES:
+            file, num_bytes = safe_open(path, framework="pt"), 0
+        tensor = file.get_slice(name)[...]
+        num_bytes += tensor.nbytes
+        yield name, tensor.clone() if tensor.nbytes < _SMALL_BYTES else tensor
+
+
 def _check_report(report: dict[str, Any], config: Any) -> None:
     """transformers fills what it did not find with random numbers, and drops what is left over."""
     if missing := report["missing_keys"]:
@@ -107,7 +119,9 @@ def _check_report(report: dict[str, Any], config: Any) -> None:
     first = getattr(config, "num_hidden_layers", 0)
     indices = range(first, first + (getattr(config, "num_nextn_predict_layers", 0) or 0))
     mtp = tuple(f"model.layers.{index}." for index in indices)
-    unread = [x for x in report["unexpected_keys"] if not _SPARE.search(x) and not x.startswith(mtp)]
+    unread = [
+        x for x in report["unexpected_keys"] if not _SPARE.search(x) and not x.startswith(mtp)
+    ]
     if unread:
         raise ConfigError(
             f"it holds {len(unread)} tensors that its config.json does not account for, such as "

@@ -58,8 +58,8 @@ def pack_module(
                 ops.pack(_round(stack, quantization, ops))
                 for stack in (each.gate_up_proj, each.down_proj)
             )
-            experts = Experts(gate_up, down, "silu")
-            _convert(each, _Experts, ops, ["gate_up_proj", "down_proj"], experts=experts)
+            added = {"experts": Experts(gate_up, down, "silu"), "num_experts": len(each.down_proj)}
+            _convert(each, _Experts, ops, ["gate_up_proj", "down_proj"], **added)
 
     for tensor in (*module.parameters(), *module.buffers()):
         widen = tensor.is_floating_point() and ops.activation_dtype == torch.float32
@@ -94,9 +94,12 @@ class _Embedding(nn.Embedding):
 class _Experts(nn.Module):
     ops: Ops
     experts: Experts
+    num_experts: int
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        weights, ids = top_k_weights.float().contiguous(), top_k_index.int().contiguous()
+        last = self.num_experts - 1  # an id past it stands for no expert
+        weights = (top_k_weights.float() * (top_k_index <= last)).contiguous()
+        ids = top_k_index.clamp(max=last).int().contiguous()
         return self.ops.mix_experts(_rows(hidden_states, self.ops), self.experts, weights, ids)
 
 

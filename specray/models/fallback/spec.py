@@ -72,7 +72,10 @@ def _check_config(raw: dict[str, Any], cls: Any, config: Any) -> None:
         method = quantization.get("quant_method", "an unknown method")
         raise ConfigError(f"it is quantized ({method}), which only native families can read")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise ConfigError(f"its layers of type {', '.join(sorted(others))} are not plain attention")
+        raise ConfigError(
+            f"it has layers of type {', '.join(sorted(others))}; recurrent, convolutional and "
+            "sparse ones need a native family"
+        )
     if not cls._can_set_attn_implementation():
         raise ConfigError("its attention does not go through transformers' attention interface")
 
@@ -132,7 +135,7 @@ class _Recorder:
             raise
         except Exception as error:
             if "Mask" in str(error):
-                raise ConfigError("it adds to its attention masks, as ALiBi does") from None
+                raise ConfigError("it edits its attention masks, as for ALiBi") from None
             raise ConfigError(f"it cannot run on the paged attention: {error!r}") from None
         if not self.calls:
             raise ConfigError("no layer of it goes through transformers' attention interface")
