@@ -40,7 +40,8 @@ SIZES = {
     r"(.*_)?vocab_size(_per_layer_input)?|ngram_vocab_size_base": 256,
     r"hidden_size|n_embd|d_model|emb_dim|embedding_(size|dim)|word_embed_proj_dim|lru_width": 64,
     r"(swa_)?num_(key_value|kv)_heads|kv_n_heads|num_query_groups": 2,
-    r".*attention_heads|n_heads?|num_heads|index(er)?_(n|num)_heads|linear_num_.*heads": 4,
+    r".*attention_heads|n_heads?|num_heads|linear_num_.*heads": 4,
+    r"index(er)?_(n|num)_heads": 32,  # with few, many keys score 0, and their order is anyone's
     r"qk_(rope|nope)_head_dim|rotary_dim|hidden_size_per_layer_input": 8,
     r"(.*_)?head_dim|kv_channels|d_head|dim_head": 16,
     r"(q|kv|o)_lora_rank|.*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|d_inner|dim_ff": 32,
@@ -72,8 +73,9 @@ SPECIAL = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "hidden_size": 64},
     },
-    "dory": {"n_recurrent_layers": 2, "layer_types": None, "rope_parameters": None},
+    "dory": {"n_recurrent_layers": 2, "initializer_range": 1.0},  # it divides its scales by that
     "emu3": {"vocabulary_map": {}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 2], "codebook_size": 32},
     "dots1": {"n_shared_experts": 1},
     "granitemoehybrid": _MAMBA,
     "lfm2": _HYBRID,

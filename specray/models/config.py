@@ -44,21 +44,18 @@ def parse_spec(source: Source, raw: dict[str, Any]) -> ModelSpec:
 
 
 def _parse_any_spec(source: Source, raw: dict[str, Any]) -> ModelSpec:
-    """What a family refuses, such as another activation, transformers may still run."""
-    notes: tuple[str, ...] = ()
+    """What a native family refuses stays refused: transformers may just ignore that setting."""
     if _find_family(raw):
-        try:
-            return parse_spec(source, raw)
-        except ConfigError as error:
-            notes = (f"in its native family, {error}",)
+        return parse_spec(source, raw)
 
     from specray.models.fallback.spec import read_fallback_spec  # it imports transformers
 
     try:
-        return read_fallback_spec(source, raw, notes)
+        return read_fallback_spec(source, raw)
     except ConfigError as error:
-        native = notes[0] if notes else f"{_describe(raw)} has no native family"
-        raise ConfigError(f"{native}, and it cannot run through transformers: {error}") from None
+        raise ConfigError(
+            f"{_describe(raw)} has no native family, and cannot run through transformers: {error}"
+        ) from None
 
 
 def _find_family(raw: dict[str, Any]) -> tuple[Family, dict[str, Any]] | None:

@@ -100,7 +100,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
     [
         ("phi3", {"rope_parameters": LONGROPE}, 36),
         ("llama4_text", {"attn_temperature_tuning": False}, 36),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, CONTEXT),
+        ("granite", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, CONTEXT),
     ],
 )
 def test_the_context_ends_where_the_module_would_go_by_its_length(
@@ -219,7 +219,7 @@ def test_a_head_gets_the_layers_inputs_the_embeddings_and_the_lm_head(tmp_path):
 def test_a_head_drafts_for_it(tmp_path, kind):
     settings = heads.save_random_pair(tmp_path, kind)[2]
     target = Path(settings.pop("model"))
-    edit_json(target / "config.json", hidden_act="gelu")  # which its own family refuses
+    edit_json(target / "config.json", model_type="granite", architectures=None)  # the same tensors
     llm = load(target, num_speculative_tokens=2, **settings)
     assert not llm._target.runner.model.spec.is_native
     assert llm._target.runner.head

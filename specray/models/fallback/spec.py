@@ -24,9 +24,7 @@ _OPTIONS |= {"output_attentions", "output_hidden_states", "output_router_logits"
 _PRODUCTS = (F.linear, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul)
 
 
-def read_fallback_spec(
-    source: Source, raw: dict[str, Any], notes: tuple[str, ...] = ()
-) -> FallbackSpec:
+def read_fallback_spec(source: Source, raw: dict[str, Any]) -> FallbackSpec:
     cls, config = find_class(raw)
     _check_config(raw, cls, config)
     module = _build_without_weights(cls, config)
@@ -34,13 +32,13 @@ def read_fallback_spec(
     if trunk is module or not isinstance(lm_head, nn.Linear):
         raise ConfigError("it is not a decoder followed by one LM head")
     stated = read_max_positions(config)
-    recorder = _Recorder(stated)
+    limit = min([Limit(stated, ""), *read_limits(config)])
+    recorder = _Recorder(limit.num_tokens)
     layers = recorder.run(module, trunk, lm_head.in_features)
-    limit = min([*read_limits(config), *recorder.limits], default=Limit(stated, ""))
-    if limit.num_tokens < stated:
-        notes += (f"its context ends after {limit.num_tokens} tokens, where {limit.reason} starts",)
-    if (max_positions := min(stated, limit.num_tokens)) < PROMPT_LEN:
-        raise ConfigError(f"a context of {max_positions} tokens is too short to be checked")
+    limit = min([limit, *recorder.limits])
+    note = f"its context ends after {limit.num_tokens} tokens, where {limit.reason} starts"
+    if limit.num_tokens < PROMPT_LEN:
+        raise ConfigError(f"a context of {limit.num_tokens} tokens is too short to be checked")
     embedding = module.get_input_embeddings().weight
     tables = {embedding, lm_head.weight}
     num_others = sum(each.numel() for each in module.parameters() if each not in tables)
@@ -56,14 +54,14 @@ def read_fallback_spec(
         hidden_size=lm_head.in_features,
         num_heads=recorder.calls[0].num_heads,
         layers=tuple(LayerSpec(call, share) for call in recorder.calls),
-        max_positions=max_positions,
+        max_positions=limit.num_tokens,
         eps=0.0,  # the module has its own norms
         tied_embeddings=len(tables) == 1,
         model_type=raw["model_type"],
         config=json.dumps(raw),
         trunk=names[trunk],
         layer_names=tuple(names[layer] for layer in layers),
-        notes=notes,
+        notes=(note,) if limit.num_tokens < stated else (),
     )
 
 

@@ -41,5 +41,4 @@ class FallbackSpec(ModelSpec):
     trunk: str  # the name of the submodule that turns tokens into final hidden states
     # The names of the decoder layers, if there is one for each call and a head can read its input.
     layer_names: tuple[str, ...] = field(repr=False)
-    # Why the context is shorter than the config says, or why its own family does not run it.
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # for its operator: why the context is shorter than the config says
