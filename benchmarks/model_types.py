@@ -73,7 +73,7 @@ SPECIAL = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "hidden_size": 64},
     },
-    "dory": {"n_recurrent_layers": 2, "initializer_range": 1.0},  # it divides its scales by that
+    "dory": {"n_recurrent_layers": 2, "initializer_range": 1.0, "layer_types": None},
     "emu3": {"vocabulary_map": {}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 2], "codebook_size": 32},
     "dots1": {"n_shared_experts": 1},

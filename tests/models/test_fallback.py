@@ -17,7 +17,8 @@ from specray.models.config import read_spec
 from specray.models.fallback.loading import StateDict, load_model
 from specray.protocol.caches import PagedCache
 from specray.train.answers import Teacher
-from specray_kernels import ReferenceOps, select_ops
+from specray_kernels import select_ops
+from specray_kernels.reference import ReferenceOps
 from tests.support import heads
 from tests.support.conformance import check_serving
 from tests.support.logits import Chunk, all_logits, allocate, make_pass, tiny_spec

@@ -19,7 +19,8 @@ from specray.models.fallback.architecture import OWN_CODE_ONLY, find_class
 from specray.models.fallback.model import FallbackModel
 from specray.models.fallback.packing import pack_module
 from specray.models.specs.fallback import FallbackSpec
-from specray_kernels import Ops, ReferenceOps
+from specray_kernels import Ops
+from specray_kernels.reference import ReferenceOps
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MAPPING_BYTES, _SMALL_BYTES = 64 << 20, 1 << 20

@@ -72,14 +72,14 @@ class _Linear(nn.Module):
     matrix: Matrix
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.linear(_rows(x, self.ops), self.matrix).unflatten(0, x.shape[:-1])
+        return torch.unflatten(self.ops.linear(_rows(x, self.ops), self.matrix), 0, x.shape[:-1])
 
 
 class _LmHead(_Linear):
     bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.ops.logits(_rows(x, self.ops), self.matrix).unflatten(0, x.shape[:-1])
+        logits = torch.unflatten(self.ops.logits(_rows(x, self.ops), self.matrix), 0, x.shape[:-1])
         return logits if self.bias is None else logits + self.bias
 
 
@@ -88,7 +88,7 @@ class _Embedding(nn.Embedding):
     matrix: Matrix
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.ops.embed(input.flatten().int(), self.matrix).unflatten(0, input.shape)
+        return torch.unflatten(self.ops.embed(input.flatten().int(), self.matrix), 0, input.shape)
 
 
 class _Experts(nn.Module):

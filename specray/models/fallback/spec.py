@@ -66,7 +66,8 @@ def read_fallback_spec(source: Source, raw: dict[str, Any]) -> FallbackSpec:
 
 
 def _check_config(raw: dict[str, Any], cls: Any, config: Any) -> None:
-    if quantization := raw.get("quantization_config") or getattr(config, "quantization_config", 0):
+    of_text_model = getattr(config, "quantization_config", None)
+    if quantization := raw.get("quantization_config") or of_text_model:
         method = quantization.get("quant_method", "an unknown method")
         raise ConfigError(f"it is quantized ({method}), which only native families can read")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
