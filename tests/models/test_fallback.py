@@ -60,6 +60,7 @@ def edit_tensors(folder, edit):
         "gemma2",  # windows, both soft caps and scaled embeddings
         "granitemoe_swa",  # sinks, experts and scaled logits
         "deepseek_v2",  # values of another size than the keys
+        "dory",  # layers that run several times, and an LM head with code of its own
         "llama4",  # a wrapper, whose context ends early
     ],
 )

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
@@ -39,8 +40,6 @@ def pack_module(
     matrix = table
     if not is_tied or quantization:
         matrix = ops.pack(_round(lm_head.weight[:vocab_size], sensitive_format(quantization), ops))
-    if lm_head.bias is not None:
-        lm_head.bias = nn.Parameter(lm_head.bias[:vocab_size], requires_grad=False)
     _convert(lm_head, _LmHead, ops, ["weight"], matrix=matrix)
     _convert(embedding, _Embedding, ops, ["weight"], matrix=table)
 
@@ -75,11 +74,15 @@ class _Linear(nn.Module):
         return torch.unflatten(self.ops.linear(_rows(x, self.ops), self.matrix), 0, x.shape[:-1])
 
 
-class _LmHead(_Linear):
-    bias: Tensor | None
+class _LmHead(nn.Linear):
+    ops: Ops
+    matrix: Matrix
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits = torch.unflatten(self.ops.logits(_rows(x, self.ops), self.matrix), 0, x.shape[:-1])
+    def forward(self, input: Tensor) -> Tensor:
+        logits = self.ops.logits(_rows(input, self.ops), self.matrix)
+        if num_padding := self.out_features - logits.shape[1]:  # what follows may expect them
+            logits = F.pad(logits, (0, num_padding))
+        logits = torch.unflatten(logits, 0, input.shape[:-1])
         return logits if self.bias is None else logits + self.bias
 
 
@@ -113,8 +116,8 @@ def _convert(
     for name in packed:
         empty = torch.empty(0, dtype=ops.activation_dtype)
         setattr(module, name, nn.Parameter(empty, requires_grad=False))
-    if cls is _Embedding and type(module) is not nn.Embedding:
-        # A subclass scales what `super().forward` returns, which is now the packed lookup.
+    if cls in (_Embedding, _LmHead) and type(module) not in (nn.Embedding, nn.Linear):
+        # A subclass keeps its own code, such as a scale, and its `super().forward` is now packed.
         cls = type(type(module).__name__, (type(module), cls), {})
     module.__class__ = cls
     vars(module).update(attributes, ops=ops)
