@@ -31,7 +31,7 @@ from tests.support.costs import roofline
 from tests.support.tiny import VOCAB_SIZE, save_tokenizer
 
 MAX_PARAMETERS, MAX_SECONDS = 20_000_000, 120
-CONTEXT, NUM_LAYERS, NUM_NEW, TOLERANCE = 72, 4, 8, 2e-3
+CONTEXT, NUM_LAYERS, NUM_NEW, TOLERANCE = 72, 4, 8, 1e-4
 LAYER_COUNT = r"num_hidden_layers|n_layers?|num_layers|(num_)?(en|de)coder_layers"
 
 # The first pattern that matches a setting's whole name gives its value.
