@@ -41,8 +41,8 @@ KERNELS |= {"_sample", "_truncate", "_reject", "_multiply"}
 KERNELS |= {"_rotate_heads", "_soft_cap", "_score_keys", "_select_keys"}
 KERNELS |= {"_prepare", "_recur", "_solve_chunks", "_scan_chunks"}
 KERNELS |= {"_gather", "_accept", "_penalize", "_rank"}
-# Of launches that differ only in these, the last is compiled. They change neither the tiles nor, but
-# for the last two, the code; and the last launch is the one that splits its work.
+# Of launches that differ only in these, the last is compiled. None of them changes the tiles. The
+# last two are None unless the work is split, which it is in the last launch.
 ALIKE = {"NUM_OUTPUTS", "NUM_INPUTS", "NUM_HEADERS", "REPEATS", "ROW_LEN", "ENTRY_LEN", "SCALE"}
 ALIKE |= {"GROUP", "MEMBERS", "NUM_HEADS", "NUM_KV_HEADS", "FIRST_POSITION"}
 ALIKE |= {"log_totals", "partial_sums"}

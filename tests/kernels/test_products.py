@@ -75,9 +75,7 @@ def test_weights_stay_packed(ops, format, bits):
     matrix = ops.pack(make_weight(format, 64, 256))
     parts = [part for part in (matrix.data, matrix.headers, matrix.factors) if part is not None]
     num_bits = 8 * sum(part.nbytes for part in parts) / 64
-    assert num_bits - bits * 256 in (
-        (0, 32) if "fp4" in format else (0,)
-    )  # a row's factor
+    assert num_bits - bits * 256 in ((0, 32) if "fp4" in format else (0,))  # a row's factor
 
 
 @pytest.mark.parametrize("format", BITS)

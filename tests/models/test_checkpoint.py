@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
 from specray.models import tensor_files
-from specray.models.checkpoint import Checkpoint, peek_names
+from specray.models.checkpoint import Checkpoint
+from specray.models.tensor_files import peek_names
 from tests.support.conformance import check_ranks
 from tests.support.logits import load_model, on_thread_ranks, tiny_spec
 from tests.support.published import edit_tensors

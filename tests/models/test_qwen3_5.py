@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 from specray import LLM, SamplingParams, SpeculationParams
 from specray.errors import ConfigError
-from specray.models.checkpoint import Checkpoint, peek_names
+from specray.models.checkpoint import Checkpoint
 from specray.models.head_config import find_mtp
 from specray.models.parallel import Group
+from specray.models.tensor_files import peek_names
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.drafters.heads import build_head
 from specray_kernels.reference import ReferenceOps

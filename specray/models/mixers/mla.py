@@ -81,7 +81,8 @@ class Mla(Mixer):
         """Caches the tokens' keys, and returns the queries' latent, which may have no columns."""
         spec = self._spec
         sizes = [spec.query_rank or 0, spec.latent_dim, spec.rotated_dim]
-        query_latent, latent, rotated = self._ops.linear(x, self._to_latents).split(sizes, 1)
+        projected = self._ops.linear(x, self._to_latents)
+        query_latent, latent, rotated = torch.split(projected, sizes, 1)
         self._ops.rotate(rotated[:, None], self._cos_sin, ragged.positions)
         parts = [self._latent_norm(latent), rotated]
         if self._indexer:
