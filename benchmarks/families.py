@@ -8,6 +8,7 @@ weights that a token needs, at the best rate that a sum or one large product rea
 """
 
 import argparse
+import gc
 from statistics import median
 
 import torch
@@ -17,19 +18,16 @@ from benchmarks.steps import bytes_per_step, load, measure_bandwidth, seconds, t
 from benchmarks.synthetic import LLAMA_1B
 from specray.models.specs.mlps import MoeSpec
 from specray.protocol.jobs import Sampling
-from specray_kernels import Ops
+from specray_kernels import Matrix, Ops, select_ops
 
 REPEATS = 8
 WIDTH = 4096
 
 
-def measure_best_bandwidth(ops: Ops) -> float:
-    num_bytes = 1 << (32 if ops.device.type == "cuda" else 30)
-    like = {"dtype": torch.bfloat16, "device": ops.device}
-    matrix = ops.pack(torch.randn(WIDTH, **like).repeat(num_bytes // 2 // WIDTH, 1))
-    x = torch.randn(1, WIDTH, **like).to(ops.activation_dtype)
-    by_product = num_bytes / seconds(lambda: ops.linear(x, matrix)[0, 0].item(), REPEATS)
-    return max(by_product, measure_bandwidth(ops.device, num_bytes, REPEATS))
+def measure_best_bandwidth(ops: Ops, matrix: Matrix) -> float:
+    x = torch.randn(1, WIDTH, dtype=ops.activation_dtype, device=ops.device)
+    by_product = matrix.data.nbytes / seconds(lambda: ops.linear(x, matrix)[0, 0].item(), REPEATS)
+    return max(by_product, measure_bandwidth(ops.device, matrix.data.nbytes, REPEATS))
 
 
 def describe(values: tuple[float, ...]) -> str:
@@ -41,6 +39,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    ops = select_ops(device, torch.bfloat16, 2)
+    num_rows = (1 << (31 if device.type == "cuda" else 29)) // WIDTH
+    matrix = ops.pack(torch.randn(WIDTH, dtype=torch.bfloat16, device=device).repeat(num_rows, 1))
     for spec in [LLAMA_1B, *ABOUT_1B]:
         runner, results = load(spec, device, 1), []
         # A dense model accepts the whole draft, which a recurrent state must then replay.
@@ -48,9 +49,11 @@ def main() -> None:
         sampling = Sampling(logit_bias=((1, 100.0),))
         draft_ids = [1, 2, 3, 4] if isinstance(spec.layers[0].mlp, MoeSpec) else [1] * 4
         for _ in range(rounds):
-            floor = bytes_per_step(spec) / measure_best_bandwidth(runner.model.ops)
+            floor = bytes_per_step(spec) / measure_best_bandwidth(ops, matrix)
             plain, verify = time_target(runner, 1, sampling, draft_ids, REPEATS)
             results.append((plain * 1e3, floor / plain, verify / plain))
+        del runner
+        gc.collect()
         plain_ms, shares, verifies = map(describe, zip(*results, strict=True))
         print(
             f"{spec.name:17} {spec.num_parameters / 1e9:.2f}B: plain {plain_ms} ms, "

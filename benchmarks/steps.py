@@ -51,8 +51,8 @@ def bytes_per_step(spec: ModelSpec) -> int:
     return 2 * replace(spec, layers=layers, tied_embeddings=True).num_parameters
 
 
-def load(spec: ModelSpec, device: torch.device, num_requests: int, **settings: object) -> Runner:
-    runner = make_runner(spec, select_ops(device, torch.bfloat16, 2), **settings)
+def load(spec: ModelSpec, device: torch.device, num_requests: int) -> Runner:
+    runner = make_runner(spec, select_ops(device, torch.bfloat16, 2), dtype="bfloat16")
     runner.allocate({x: num_requests * _count_blocks(x) for x in runner.caches.groups})
     return runner
 

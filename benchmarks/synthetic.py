@@ -113,7 +113,8 @@ def make_runner(
         "rejection": False,
     }
     settings = WorkerSettings(**defaults | changes)
-    weights = RandomWeights(ops.device, ops.activation_dtype, drift)
+    dtype = ops.activation_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    weights = RandomWeights(ops.device, dtype, drift)
     max_len, head = settings.max_model_len, None
     model = build_model(spec, weights, ops, group or Group(), max_len, settings.quantization)
     if settings.head:
