@@ -83,3 +83,15 @@ def test_the_360m_on_two_ranks_drafted_by_the_135m_gives_transformers_tokens(mon
         assert len(answer.token_ids) == 48 or answer.token_ids[-1] == tokenizer.eos_token_id
         assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
         assert answer.speculation.accepted_tokens > 15
+
+
+def test_torch_has_one_thread_during_a_step_and_its_own_number_after(tiny, monkeypatch):
+    llm, seen = LLM(tiny), set()
+    model, before = llm._target.runner.model, torch.get_num_threads()
+    logits = model.logits
+    monkeypatch.setattr(model, "logits", lambda x: seen.add(torch.get_num_threads()) or logits(x))
+    torch.set_num_threads(3)
+    llm.generate([[1, 2]], SamplingParams(max_tokens=2))
+    after = torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert (seen, after) == ({1}, 3)

@@ -3,7 +3,8 @@
 A rank of the target has one, and so has a draft model.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import torch
@@ -70,6 +71,19 @@ class Runner:
                 self._graphs[stage] = Graphs(
                     stage, self._new_inputs, num_seqs, num_seqs, vocab_size
                 )
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Surrounds a step. Beside the C kernels, torch gets one thread: after an op, its other
+        threads would spin on the cores that those kernels need, and halve their speed."""
+        num_threads = torch.get_num_threads()
+        if self.model.ops.name != "reference":
+            torch.set_num_threads(1)
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            torch.set_num_threads(num_threads)
 
     def apply_blocks(self, updates: Sequence[BlockUpdate], copies: Sequence[BlockCopy]) -> None:
         """Carry out what a `CacheManager` has decided."""

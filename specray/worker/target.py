@@ -1,7 +1,5 @@
 """One rank of the target. It carries out a plan: update the table, verify, and then draft."""
 
-import torch
-
 from specray.protocol.plans import Plan, Result
 from specray.worker.drafters.base import Drafter
 from specray.worker.drafters.chain import ChainDrafter
@@ -20,9 +18,12 @@ class Target:
         for plan in target_warm_up(runner):
             self.execute(plan)
 
-    @torch.inference_mode()
     def execute(self, plan: Plan) -> Result:
         """It waits for the device once, after everything has been launched."""
+        with self.runner.step():
+            return self._execute(plan)
+
+    def _execute(self, plan: Plan) -> Result:
         sequences = self.runner.table.sequences
         self._apply_changes(plan)
         read_verdicts = self.verifier.verify(plan.chunks)

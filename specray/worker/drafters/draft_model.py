@@ -8,7 +8,6 @@ from collections.abc import Callable
 from operator import itemgetter
 
 import numpy as np
-import torch
 
 from specray.engine.block_table import RequestBlocks
 from specray.engine.cache_manager import CacheManager
@@ -36,8 +35,11 @@ class DraftModel(ChainDrafter):
         for plan in drafter_warm_up(runner):
             self.execute(plan)
 
-    @torch.inference_mode()
     def execute(self, plan: DraftPlan) -> Result:
+        with self.runner.step():
+            return self._execute(plan)
+
+    def _execute(self, plan: DraftPlan) -> Result:
         table = self.runner.table
         self.settle()
         table.staging.reset()
