@@ -19,7 +19,11 @@ def with_experts(base: ModelSpec, moe: MoeSpec, family: str | None = None) -> Mo
 def with_delta_nets(base: ModelSpec, net: DeltaNetSpec, head_dim: int) -> ModelSpec:
     """A Qwen3.5. Its last layer is attention, and so is every fourth before that."""
     attention = replace(
-        base.layers[0].mixer, head_dim=head_dim, rope=make_rope(head_dim // 4), output_gate=True
+        base.layers[0].mixer,
+        head_dim=head_dim,
+        rope=make_rope(head_dim // 4),
+        qk_norm=True,
+        output_gate=True,
     )
     mixers = [net if index % 4 else attention for index in reversed(range(base.num_layers))]
     layers = tuple(LayerSpec(mixer, base.layers[0].mlp) for mixer in mixers)
@@ -48,7 +52,9 @@ def as_gemma4(base: ModelSpec, head_dim: int, window: int) -> ModelSpec:
     """A layer with a window, one without, and one that shares the latter's KV."""
     mlp = replace(base.layers[0].mlp, activation="gelu_tanh")
     sliding, full = (
-        replace(base.layers[0].mixer, head_dim=dim, rope=make_rope(dim), value_norm=True)
+        replace(
+            base.layers[0].mixer, head_dim=dim, rope=make_rope(dim), qk_norm=True, value_norm=True
+        )
         for dim in (head_dim, 2 * head_dim)
     )
     mixers = replace(sliding, window=window), full, SharedKvSpec(**vars(full))

@@ -16,6 +16,7 @@ from specray.errors import ConfigError, VocabularyError
 from specray.models import hub
 from specray.models.config import read_spec
 from specray.models.head_config import find_mtp, read_head
+from specray.models.specs.gemma import GemmaSpec
 from specray.models.specs.heads import HeadSpec
 from specray.models.specs.model import ModelSpec, Source
 from specray.models.tokenizer_files import has_tokenizer
@@ -69,7 +70,7 @@ def resolve_with(
     target = WorkerSettings(
         model=_apply_tokenizer(spec, tokenizer),
         device=device,
-        dtype=config.dtype,
+        dtype=_choose_dtype(config, device, spec),
         block_size=config.block_size,
         max_model_len=min(max_model_len, config.kv_cache_tokens or max_model_len),
         max_num_seqs=config.max_num_seqs or min(num_seqs, num_tokens),
@@ -82,7 +83,8 @@ def resolve_with(
     draft = None
     if isinstance(drafter, HeadSpec):
         _check_ranks(drafter.model, num_ranks)
-        _check_vocabularies(target.model, tokenizer, drafter.model, None)
+        if not tokenizer:  # with one, `read_head` has checked that the head has all its tokens
+            _check_vocabularies(target.model, None, drafter.model, None)
         format = _draft_quantization(config, device, drafter.num_parameters)
         target = replace(target, head=drafter, head_quantization=format)
     elif drafter:
@@ -125,6 +127,15 @@ def _check_settings(config: EngineConfig, spec: ModelSpec, num_ranks: int) -> No
             f"max_model_len is {config.max_model_len}, but {spec.name} handles at most "
             f"{spec.max_positions} tokens"
         )
+
+
+def _choose_dtype(config: EngineConfig, device: str, spec: ModelSpec) -> str:
+    """On a GPU, activations have the weights' type, and Gemma's overflow in float16."""
+    if device != "cuda" or not isinstance(spec, GemmaSpec):
+        return config.dtype
+    if config.dtype == "float16":
+        raise ConfigError(f"{spec.name} would overflow in float16; use --dtype bfloat16")
+    return "bfloat16" if config.dtype == "auto" else config.dtype
 
 
 def _check_ranks(spec: ModelSpec, num_ranks: int) -> None:
@@ -189,6 +200,7 @@ def _resolve_draft(config: EngineConfig, target: WorkerSettings, spec: ModelSpec
     return replace(
         target,
         model=spec,
+        dtype=_choose_dtype(config, target.device, spec),
         max_model_len=min(target.max_model_len, spec.max_positions),
         quantization=_draft_quantization(config, target.device, spec.num_parameters),
     )

@@ -65,11 +65,11 @@ def _find_family(raw: dict[str, Any]) -> tuple[Family, dict[str, Any]] | None:
     """The family, and the part of the config that it reads."""
     names = raw.get("architectures") or ()
     family = FAMILIES.get(str(raw.get("model_type")))
-    if family and (not names or family.architecture in names):
+    if family and (not names or set(names) & {family.architecture, *family.wrappers}):
         return family, raw
     text = raw.get("text_config") or {}
     family = FAMILIES.get(str(text.get("model_type")))
-    if family and set(names) & set(family.wrappers):
+    if family and set(names) & {family.architecture, *family.wrappers}:
         return family, text | {key: raw[key] for key in _WRAPPER_KEYS if raw.get(key) is not None}
     return None
 

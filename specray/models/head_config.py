@@ -7,6 +7,7 @@ from typing import Any, cast
 from specray.errors import ConfigError
 from specray.models import hub
 from specray.models.config import parse_spec, read_json
+from specray.models.specs.fallback import FallbackSpec
 from specray.models.specs.gqa import GqaSpec, SharedKvSpec
 from specray.models.specs.heads import AssistantSpec, EagleSpec, HeadSpec, MedusaSpec, MtpSpec
 from specray.models.specs.model import ModelSpec, Source
@@ -67,6 +68,8 @@ def _read_eagle(source: Source, raw: dict[str, Any], target: ModelSpec) -> Eagle
         raise ConfigError("only heads with grouped-query attention are supported")
     tap_size = raw.get("target_hidden_size") or model.hidden_size
     _check_sizes(tap_size, model.num_embeddings, target)
+    if isinstance(target, FallbackSpec) and not target.layer_names:
+        raise ConfigError(f"it cannot read the layers of a {target.model_type}")
     taps = _read_taps(raw, target.num_layers)
     draft_vocab_size = raw.get("draft_vocab_size") or model.num_embeddings
     size = (len(taps) * tap_size + draft_vocab_size) * model.hidden_size

@@ -80,7 +80,7 @@ def list_tensors(source: Source) -> list[str]:
     """Their names in the header of a hub model's one file. Empty if the hub does not give that."""
     if source.revision:
         read_header = HfApi().parse_safetensors_file_metadata
-        with suppress(OSError):
+        with suppress(Exception):  # the hub's own, and its HTTP client's
             header = read_header(source.name, "model.safetensors", revision=source.revision)
             return list(header.tensors)
     return []

@@ -9,6 +9,7 @@ from specray.models.mixers import Mixer
 from specray.models.mlps import Mlp
 from specray.models.norm import RmsNorm
 from specray.models.parallel import Group
+from specray.models.sharding import ShardLoader
 from specray_kernels import Matrix, Ragged
 
 
@@ -24,6 +25,14 @@ class Layer:
     mixer: Mixer
     mlp_norm: RmsNorm
     mlp: Mlp
+
+    @staticmethod
+    def load(loader: ShardLoader, name: str, mixer: Mixer, mlp: Mlp) -> "Layer":
+        """Loads the norms, by the names that Llama gives them."""
+        input_norm, mlp_norm = (
+            loader.norm(f"{name}.{x}_layernorm") for x in ("input", "post_attention")
+        )
+        return Layer(loader.group, input_norm, mixer, mlp_norm, mlp)
 
     def forward(
         self,

@@ -34,7 +34,7 @@ def read_scheme(config: _Config) -> Scheme:
 
 def _find_in(config: _Config) -> _Config | None:
     # MLX's key comes first, since MLX may leave the `quantization_config` of the model it converts.
-    if (mlx := config.get("quantization")) and isinstance(mlx, dict):
+    if (mlx := config.get("quantization")) and isinstance(mlx, dict) and "bits" in mlx:
         return mlx
     return _read_object(config, "quantization_config") or _read_object(config, "compression_config")
 

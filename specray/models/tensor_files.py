@@ -41,7 +41,7 @@ class TensorFiles:
         """`alternatives` are files to look for if there is no model.safetensors."""
         self.folder = folder
         self._places: dict[str, tuple[Path, str] | Tensor] = {}
-        for path in _list_files(folder, alternatives):
+        for path in list_files(folder, alternatives):
             self._places |= _read_names(path) if path.suffix == ".safetensors" else _unpickle(path)
         self.unread = set(self._places)
         self._open_files: dict[Path, Any] = {}
@@ -100,7 +100,7 @@ def peek_names(folder: Path) -> list[str]:
     return list(indexed or (name for path in files for name in _read_names(path)))
 
 
-def _list_files(folder: Path, alternatives: tuple[str, ...]) -> list[Path]:
+def list_files(folder: Path, alternatives: tuple[str, ...] = ()) -> list[Path]:
     if index := read_index(folder):
         return [folder / name for name in sorted(set(index.values()))]
     if files := sorted(folder.glob("model*.safetensors")):
@@ -120,7 +120,7 @@ def _read_names(path: Path) -> dict[str, tuple[Path, str]]:
 
 def _name_text_tensors(stored_names: Iterable[str]) -> dict[str, str]:
     """The stored names, by those that they would have without a vision or audio wrapper."""
-    return {_unwrap(name): name for name in stored_names if not _TOWER.match(name)}
+    return {_unwrap(name): name for name in stored_names if not _TOWER.match(_unwrap(name))}
 
 
 def _unwrap(name: str) -> str:

@@ -1,6 +1,7 @@
 """Structured output. The matchers live in rank 0, so no mask is ever sent."""
 
 import functools
+import json
 import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING
@@ -68,7 +69,8 @@ def _read_tokenizer_json(spec: ModelSpec) -> str:
 
     folder = hub.folder_of(spec.tokenizer or spec)
     if (path := folder / "tokenizer.json").exists():
-        return path.read_text(encoding="utf-8").strip()
+        # The grammar tokenizes its forced text, which must not be cut or padded.
+        return json.dumps(json.loads(path.read_bytes()) | {"truncation": None, "padding": None})
 
     from specray.models.tokenizer_files import load_tokenizer  # it imports transformers
 

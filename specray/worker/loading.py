@@ -9,7 +9,6 @@ from specray.models.checkpoint import Checkpoint
 from specray.models.loading import build_model
 from specray.models.parallel import Group
 from specray.models.specs.fallback import FallbackSpec
-from specray.models.specs.heads import EagleSpec
 from specray.worker import resources
 from specray.worker.drafters.heads import build_head
 from specray.worker.runner import Runner
@@ -25,8 +24,6 @@ def load_runner(
     if isinstance(spec, FallbackSpec):
         from specray.models.fallback.loading import StateDict, load_model  # imports transformers
 
-        if isinstance(settings.head, EagleSpec) and not spec.layer_names:
-            raise ConfigError(f"an EAGLE-3 head cannot read the layers of a {spec.model_type}")
         tensors = StateDict(hub.fetch_weights(spec, quiet), settings.dtype)
         dtype, ops = tensors.dtype, _prepare_device(settings, tensors.dtype, group, num_threads)
         model = load_model(spec, tensors, ops, settings.quantization)

@@ -154,7 +154,10 @@ class Runner:
         # This does not grow with the blocks. It is mostly what recurrent mixers keep of a pass.
         fixed = torch.cuda.memory_allocated() - before
         self.table.tensors.num_tokens[0] = 1
-        self.forward(Segments.of(*[(0, 0, 1, 1)] * num_tokens))
+        size = num_tokens
+        while size:  # smaller steps take other tiles, which must not be compiled while serving
+            self.forward(Segments.of(*[(0, 0, 1, 1)] * size))
+            size = size * 2 // 3
         self.synchronize()
         self.caches.buffers = []
         forward = torch.cuda.max_memory_allocated() - before - fixed

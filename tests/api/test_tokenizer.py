@@ -57,7 +57,7 @@ def write_ranks(folder):
 
 def test_stored_truncation_and_padding_never_apply(folder):
     core = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    core.enable_truncation(8)
+    core.enable_truncation(8, direction="left")
     core.enable_padding(length=64, pad_id=EOS, pad_token="</s>")
     core.save(str(folder / "tokenizer.json"))
     content = "a long text that names <|end|>"

@@ -13,8 +13,7 @@ from specray.models.checkpoint import Checkpoint
 from specray.models.tensor_files import peek_names
 from tests.support.conformance import check_ranks
 from tests.support.logits import load_model, on_thread_ranks, tiny_spec
-from tests.support.published import edit_tensors
-from tests.support.tiny import edit_json
+from tests.support.tiny import edit_json, edit_tensors
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

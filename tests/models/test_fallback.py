@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.models.granite.modeling_granite import GraniteRotaryEmbedding
@@ -22,7 +22,7 @@ from specray_kernels.reference import ReferenceOps
 from tests.support import heads
 from tests.support.conformance import check_serving
 from tests.support.logits import Chunk, all_logits, allocate, make_pass, tiny_spec
-from tests.support.tiny import VOCAB_SIZE, edit_json, load_oracle, save_model
+from tests.support.tiny import VOCAB_SIZE, edit_json, edit_tensors, load_oracle, save_model
 
 TOKENS = torch.randint(VOCAB_SIZE, (30,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -47,11 +47,6 @@ def load_alone(folder, ops=None, quantization=None, dtype="auto"):
 
 def logits_of(oracle, tokens=TOKENS):
     return oracle(torch.tensor([tokens])).logits[0, :, :VOCAB_SIZE]
-
-
-def edit_tensors(folder, edit):
-    tensors = edit(load_file(folder / "model.safetensors"))
-    save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,7 @@ from specray_kernels.quantized import Quantized, join
 from tests.support import published
 from tests.support.conformance import check_ranks
 from tests.support.logits import load_model, tiny_spec
-from tests.support.published import edit_tensors
-from tests.support.tiny import QWEN3_MOE, edit_json, load_oracle, save_model
+from tests.support.tiny import QWEN3_MOE, edit_json, edit_tensors, load_oracle, save_model
 
 # A dense layer and one with experts. Three ranks split every matrix inside a group.
 SIZES = {"hidden_size": 96, "head_dim": 16, "intermediate_size": 160, "moe_intermediate_size": 64}

@@ -9,9 +9,11 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from specray.config import EngineConfig
 from specray.errors import ConfigError
 from specray.models.config import parse_spec
 from specray.models.specs.model import Source
+from specray.resolve import resolve
 from specray_kernels.reference import ReferenceOps
 from tests.support.conformance import check_ranks, check_serving
 from tests.support.gemma import (
@@ -20,13 +22,12 @@ from tests.support.gemma import (
     LIKE_26B,
     LIKE_31B,
     LIKE_E2B,
-    edit_tensors,
     save_gemma,
     with_rope,
 )
 from tests.support.heads import hidden_states
 from tests.support.logits import Chunk, all_logits, allocate, load_model, make_pass, tiny_spec
-from tests.support.tiny import load_oracle
+from tests.support.tiny import edit_tensors, load_oracle
 
 VARIANTS = {
     "gemma 3": GEMMA3,
@@ -71,7 +72,8 @@ def test_in_bfloat16_the_scales_of_embeddings_are_rounded(tmp_path):
 def test_float16_activations_are_refused_and_bfloat16_ones_work(e2b):
     spec, tokens = tiny_spec(e2b), list(range(30))
     with pytest.raises(ConfigError, match="overflow in float16; use --dtype bfloat16"):
-        load_model(spec, ops=ReferenceOps("cpu", torch.float16))
+        resolve(EngineConfig(model=str(e2b), dtype="float16"), has_gpu=True)
+    assert resolve(EngineConfig(model=str(e2b)), has_gpu=True)[0].target.dtype == "bfloat16"
     model = load_model(spec, ops=ReferenceOps("cpu", torch.bfloat16))
     expected = load_oracle(e2b)(torch.tensor([tokens])).logits[0, :, : spec.vocab_size]
     assert (all_logits(model, tokens) - expected).abs().mean() < 0.05

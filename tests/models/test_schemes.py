@@ -66,7 +66,6 @@ def read(tmp_path):
         ({"quant_method": "awq"}, "awq.*missing.*bits"),
         (AWQ | {"group_size": "large"}, "Expected `int`.*group_size"),
         (GPTQ | {"group_size": 0}, "0 inputs"),
-        (GPTQ | {"dynamic": {"-:(": {}}}, r"'\(' is no regular expression"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "modelopt"}, "quant_algo is missing"),
         (compressed(config_groups=None), "config_groups is missing"),

@@ -1,10 +1,9 @@
 """Tiny Gemmas, as settings of `save_model`. Their windows are shorter than the tests' prompts."""
 
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.tiny import save_model
+from tests.support.tiny import edit_tensors, save_model
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA3 = {
@@ -44,11 +43,6 @@ LIKE_E2B = _GEMMA4 | {
 
 def with_rope(**full):
     return {"rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": 1e4}, FULL: full}}
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    save_file({name: x.clone() for name, x in edit(load_file(path)).items()}, path)
 
 
 def recentre(tensors):

@@ -13,16 +13,8 @@ from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter, 
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.quant_scheme import MXFP4A16, NVFP4A16
-from safetensors.torch import load_file, save_file
 
 E4M3 = torch.float8_e4m3fn
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    tensors = edit({name: x.clone() for name, x in load_file(path).items()})
-    path.unlink()
-    save_file({name: x.contiguous() for name, x in tensors.items()}, path)
 
 
 def random_bytes(*shape):

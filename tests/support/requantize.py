@@ -17,10 +17,10 @@ def requantize(folder, scheme, make):
         kept = {name: tensor for name, tensor in tensors.items() if name not in made}
         return kept | {name: x for stored, _ in made.values() for name, x in stored.items()}
 
-    published.edit_tensors(folder, widen)
+    edit_tensors(folder, widen)
     assert made
     oracle = load_oracle(folder)
-    published.edit_tensors(folder, store)
+    edit_tensors(folder, store)
     edit_json(folder / "config.json", quantization_config=scheme)
     return oracle
 

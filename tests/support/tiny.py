@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -96,6 +97,13 @@ def greedy(oracle, prompt_ids, num_tokens, vocab_size=VOCAB_SIZE):
     for _ in range(num_tokens):
         tokens.append(int(oracle(torch.tensor([tokens])).logits[0, -1, :vocab_size].argmax()))
     return tokens[len(prompt_ids) :]
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = edit({name: x.clone() for name, x in load_file(path).items()})
+    path.unlink()
+    save_file({name: x.contiguous() for name, x in tensors.items()}, path)
 
 
 def edit_json(path, **changes):

@@ -51,7 +51,7 @@ def group_choices(ids: Tensor, num_experts: int) -> Tiles:
         num_tiles,
         PADDED_EXPERTS=max(32, triton.next_power_of_2(num_experts)),
         TILE_ROWS=tile_rows,
-        BLOCK=128 if num_choices <= 512 else 2048,
+        BLOCK=512,
     )
     return tiles
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from transformers import logging
 
 from specray.errors import ConfigError
-from specray.models import hub
 from specray.models.fallback import check
 from specray.models.fallback.architecture import OWN_CODE_ONLY, find_class
 from specray.models.fallback.model import FallbackModel
 from specray.models.fallback.packing import pack_module
 from specray.models.specs.fallback import FallbackSpec
+from specray.models.tensor_files import list_files
 from specray_kernels import Ops
 from specray_kernels.reference import ReferenceOps
 
@@ -34,13 +34,11 @@ class StateDict:
 
     def __init__(self, folder: Path, dtype: str = "auto") -> None:
         self.tensors: dict[str, Tensor] = {}
-        for name in sorted(set(hub.read_index(folder).values())) or ["model.safetensors"]:
+        for path in list_files(folder):
             try:
-                self.tensors.update(_map_tensors(folder / name))
+                self.tensors.update(_map_tensors(path))
             except (OSError, SafetensorError) as error:
-                raise ConfigError(
-                    f"cannot read {folder / name}: {error}; pickled weights are not read"
-                ) from None
+                raise ConfigError(f"cannot read {path}: {error}") from None
         floats = [each for each in self.tensors.values() if each.dtype in _FLOATS]
         stored = max(floats, key=Tensor.numel).dtype if floats else torch.float32
         self.dtype: torch.dtype = stored if dtype == "auto" else getattr(torch, dtype)

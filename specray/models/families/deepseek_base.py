@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from specray.errors import ConfigError
+from specray.models.config_checks import require
 from specray.models.config_fields import read_dense
 from specray.models.family import Family
 from specray.models.layer import Layer, MtpLayer
@@ -60,13 +61,7 @@ class DeepseekBase(Family):
 
 def compose_layer(loader: ShardLoader, name: str, mixer: Mixer, mlp: DenseSpec | MoeSpec) -> Layer:
     """Loads the rest of the layer around its attention."""
-    return Layer(
-        loader.group,
-        input_norm=loader.norm(f"{name}.input_layernorm"),
-        mixer=mixer,
-        mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-        mlp=_load_mlp(loader, f"{name}.mlp", mlp),
-    )
+    return Layer.load(loader, name, mixer, _load_mlp(loader, f"{name}.mlp", mlp))
 
 
 def _read_mlp(config: Any, index: int) -> DenseSpec | MoeSpec:
@@ -90,9 +85,8 @@ def _read_mlp(config: Any, index: int) -> DenseSpec | MoeSpec:
 
 
 def _check_routing(config: Any) -> None:
-    for key, supported in _FIXED_SETTINGS.items():
-        if (value := getattr(config, key, supported)) != supported:
-            raise ConfigError(f"{key} {value!r} is not supported, only {supported!r}")
+    if config.model_type != "glm4_moe":  # which has no code of its own
+        require(config, **_FIXED_SETTINGS)
     num_experts, top_k = config.n_routed_experts, config.num_experts_per_tok
     num_groups, num_chosen = config.n_group, config.topk_group
     if not num_groups or num_experts % num_groups or num_experts < 2 * num_groups:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from specray.errors import ConfigError
+from specray.models.config_checks import require
 from specray.models.family import Family
 from specray.models.gemma_decoder import GemmaDecoder
 from specray.models.gemma_layer import GemmaLayer
@@ -39,11 +40,6 @@ class Gemma3(Family):
         return [LayerSpec(replace(each, scale=scale), mlp) for each in read_attentions(config)]
 
     def load_model(self, loader: ShardLoader) -> GemmaDecoder:
-        if loader.ops.activation_dtype == torch.float16:
-            raise ConfigError(
-                f"the activations of {loader.spec.name} would overflow in float16; "
-                "use --dtype bfloat16"
-            )
         layers = [
             self.load_layer(loader, f"model.layers.{index}", layer.mixer, layer.mlp)
             for index, layer in enumerate(loader.spec.layers)
@@ -55,8 +51,7 @@ class Gemma3(Family):
         return self.load_around(loader, name, attention, mlp)
 
     def load_attention(self, loader: ShardLoader, name: str, spec: GqaSpec) -> Mixer:
-        q_norm, k_norm = (loader.norm(f"{name}.{x}_norm", spec.head_dim) for x in "qk")
-        return Gqa(loader, name, spec, qk_norms=(q_norm, k_norm))
+        return Gqa(loader, name, spec)
 
     def load_around(self, loader: ShardLoader, name: str, attention: Mixer, mlp: Any) -> GemmaLayer:
         """The rest of the layer."""
@@ -81,10 +76,7 @@ def read_attentions(config: Any) -> list[GqaSpec]:
     """Each layer's attention."""
     if (which := config.use_bidirectional_attention) and which != "vision":
         raise ConfigError(f"use_bidirectional_attention {which!r} is not supported")
-    if not getattr(config, "is_causal", True):
-        raise ConfigError("is_causal false is not supported")
-    if getattr(config, "attn_logit_softcapping", None):
-        raise ConfigError("attn_logit_softcapping is not supported")
+    require(config, is_causal=True, attn_logit_softcapping=None)
     by_type = {each: _read_attention(config, each) for each in sorted(set(config.layer_types))}
     return [by_type[layer_type] for layer_type in config.layer_types]
 
@@ -100,7 +92,7 @@ def _read_attention(config: Any, layer_type: str) -> GqaSpec:
     if num_heads % num_kv_heads:
         raise ConfigError(f"{num_heads} attention heads cannot share {num_kv_heads} KV heads")
     rope = _read_rope(own, layer_type)
-    return GqaSpec(num_heads, num_kv_heads, own.head_dim, rope, window, bias, bias)
+    return GqaSpec(num_heads, num_kv_heads, own.head_dim, rope, window, bias, bias, qk_norm=True)
 
 
 def _read_rope(config: Any, layer_type: str) -> RopeSpec:

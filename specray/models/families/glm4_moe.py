@@ -23,11 +23,4 @@ class Glm4Moe(DeepseekBase):
     def load_layer(
         self, loader: ShardLoader, name: str, mixer: GqaSpec, mlp: DenseSpec | MoeSpec
     ) -> Layer:
-        return compose_layer(loader, name, _load_attention(loader, f"{name}.self_attn", mixer), mlp)
-
-
-def _load_attention(loader: ShardLoader, name: str, spec: GqaSpec) -> Gqa:
-    if not spec.qk_norm:
-        return Gqa(loader, name, spec)
-    q_norm, k_norm = (loader.norm(f"{name}.{x}_norm", spec.head_dim) for x in "qk")
-    return Gqa(loader, name, spec, qk_norms=(q_norm, k_norm))
+        return compose_layer(loader, name, Gqa(loader, f"{name}.self_attn", mixer), mlp)

@@ -39,12 +39,11 @@ class GptOss(Family):
 
     def load_layer(self, loader: ShardLoader, name: str, mixer: GqaSpec, mlp: MoeSpec) -> Layer:
         router = Router(loader, f"{name}.mlp.router", mlp, has_bias=True)
-        return Layer(
-            loader.group,
-            input_norm=loader.norm(f"{name}.input_layernorm"),
-            mixer=Gqa(loader, f"{name}.self_attn", mixer),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-            mlp=Moe(loader.ops, router, _load_experts(loader, f"{name}.mlp.experts", mlp)),
+        return Layer.load(
+            loader,
+            name,
+            Gqa(loader, f"{name}.self_attn", mixer),
+            Moe(loader.ops, router, _load_experts(loader, f"{name}.mlp.experts", mlp)),
         )
 
 

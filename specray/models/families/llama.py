@@ -23,10 +23,9 @@ class Llama(Family):
         return [LayerSpec(attention, mlp) for attention in attentions]
 
     def load_layer(self, loader: ShardLoader, name: str, mixer: GqaSpec, mlp: DenseSpec) -> Layer:
-        return Layer(
-            loader.group,
-            input_norm=loader.norm(f"{name}.input_layernorm"),
-            mixer=Gqa(loader, f"{name}.self_attn", mixer),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-            mlp=DenseMlp(loader, f"{name}.mlp", mlp),
+        return Layer.load(
+            loader,
+            name,
+            Gqa(loader, f"{name}.self_attn", mixer),
+            DenseMlp(loader, f"{name}.mlp", mlp),
         )

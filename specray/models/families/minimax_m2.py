@@ -43,12 +43,11 @@ class MiniMaxM2(Family):
 
     def load_layer(self, loader: ShardLoader, name: str, mixer: GqaSpec, mlp: MoeSpec) -> Layer:
         moe = f"{name}.block_sparse_moe"
-        return Layer(
-            loader.group,
-            input_norm=loader.norm(f"{name}.input_layernorm"),
-            mixer=NormedGqa(loader, f"{name}.self_attn", mixer),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-            mlp=Moe(
+        return Layer.load(
+            loader,
+            name,
+            NormedGqa(loader, f"{name}.self_attn", mixer),
+            Moe(
                 loader.ops,
                 Router(loader, f"{moe}.gate", mlp, correction=f"{moe}.e_score_correction_bias"),
                 load_experts(loader, f"{moe}.experts", mlp, parts=("w1", "w3", "w2")),

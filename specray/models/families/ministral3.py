@@ -31,10 +31,9 @@ class Ministral3(Mistral):
     def load_layer(self, loader: ShardLoader, name: str, mixer: GqaSpec, mlp: DenseSpec) -> Layer:
         if not isinstance(mixer, ScaledGqaSpec):
             return super().load_layer(loader, name, mixer, mlp)
-        return Layer(
-            loader.group,
-            input_norm=loader.norm(f"{name}.input_layernorm"),
-            mixer=ScaledGqa(loader, f"{name}.self_attn", mixer),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-            mlp=DenseMlp(loader, f"{name}.mlp", mlp),
+        return Layer.load(
+            loader,
+            name,
+            ScaledGqa(loader, f"{name}.self_attn", mixer),
+            DenseMlp(loader, f"{name}.mlp", mlp),
         )

@@ -1,5 +1,6 @@
 """Qwen3: attention with an RMSNorm on each query and key head, and a gated MLP."""
 
+from dataclasses import replace
 from typing import Any
 
 from specray.models.config_fields import read_dense, read_gqa
@@ -23,7 +24,7 @@ class Qwen3(Family):
         bias = config.attention_bias
         attentions = read_gqa(config, qkv_bias=bias, output_bias=bias)
         return [
-            LayerSpec(attention, self.read_mlp(config, index))
+            LayerSpec(replace(attention, qk_norm=True), self.read_mlp(config, index))
             for index, attention in enumerate(attentions)
         ]
 
@@ -31,18 +32,16 @@ class Qwen3(Family):
         return read_dense(config)
 
     def load_layer(self, loader: ShardLoader, name: str, mixer: Any, mlp: Any) -> Layer:
-        return Layer(
-            loader.group,
-            input_norm=loader.norm(f"{name}.input_layernorm"),
-            mixer=self.load_mixer(loader, name, mixer),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm"),
-            mlp=self.load_mlp(loader, f"{name}.mlp", mlp),
+        return Layer.load(
+            loader,
+            name,
+            self.load_mixer(loader, name, mixer),
+            self.load_mlp(loader, f"{name}.mlp", mlp),
         )
 
     def load_mixer(self, loader: ShardLoader, name: str, spec: GqaSpec) -> Mixer:
         """`name` is the layer's."""
-        q_norm, k_norm = (loader.norm(f"{name}.self_attn.{x}_norm", spec.head_dim) for x in "qk")
-        return Gqa(loader, f"{name}.self_attn", spec, qk_norms=(q_norm, k_norm))
+        return Gqa(loader, f"{name}.self_attn", spec)
 
     def load_mlp(self, loader: ShardLoader, name: str, spec: Any) -> Mlp:
         return DenseMlp(loader, name, spec)

@@ -41,7 +41,9 @@ class Qwen3Next(Qwen3Moe):
         )
 
     def read_layers(self, config: Any) -> list[LayerSpec]:
-        require(config, hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
+        require(config, hidden_act="silu", attn_output_gate=True)
+        if getattr(config, "output_gate_type", "silu") != "silu":
+            require(config, output_gate_type="swish")  # another name for it
         mixers: dict[str, MixerSpec] = {
             "full_attention": _read_attention(config),
             "linear_attention": _read_delta_net(config, self.grouped_rows),
@@ -81,7 +83,7 @@ def _read_attention(config: Any) -> GqaSpec:
     one_layer, bias = copy(config), config.attention_bias
     one_layer.layer_types = ["full_attention"]
     (attention,) = read_gqa(one_layer, qkv_bias=bias, output_bias=bias, partial_rope=True)
-    return replace(attention, output_gate=True)
+    return replace(attention, qk_norm=True, output_gate=True)
 
 
 def _read_delta_net(config: Any, grouped_rows: bool) -> DeltaNetSpec:

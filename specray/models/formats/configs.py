@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -76,13 +77,18 @@ def make_scheme(
     kv_cache: str | None = None,
     zero_offset: int = 0,
 ) -> Scheme:
-    for pattern in (pattern for storage in storages for pattern in storage.patterns):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"{pattern!r} is no regular expression: {error}") from None
+    storages = [replace(x, patterns=tuple(filter(_is_regex, x.patterns))) for x in storages]
     widest = max((x.format for x in storages if x.format), key=BITS.__getitem__, default="")
     asked = {"activations": "/".join(sorted(set(activations))), "KV cache": kv_cache}
     kept = " and ".join(f"the {what} ({format})" for what, format in asked.items() if format)
     note = kept and f"kept in 16 bits or more, though its config asks for fewer: {kept}"
     return Scheme(widest, tuple(dict.fromkeys(tiles)), name, note, zero_offset, tuple(storages))
+
+
+def _is_regex(pattern: str) -> bool:
+    """Patterns serve only to estimate memory, so a bad one is no reason to refuse a model."""
+    try:
+        re.compile(pattern)
+    except re.error:
+        return False
+    return True

@@ -30,7 +30,7 @@ class _Config(msgspec.Struct):
 
 
 def read_scheme(raw: dict[str, Any]) -> Scheme:
-    config = configs.parse(raw, _Config)
+    config = configs.parse({key: x for key, x in raw.items() if x != []}, _Config)
     configs.require("fmt", "e4m3" if _E4M3.fullmatch(config.fmt) else config.fmt, "e4m3")
     configs.require("expert_dtype", config.expert_dtype, "fp8")
     block = configs.check_tile(*config.weight_block_size)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from specray.models.mixers import Mixer
-from specray.models.norm import RmsNorm
 from specray.models.rope import order_for_kernels
 from specray.models.sharding import Shard, ShardLoader
 from specray.models.specs.gqa import GqaSpec
@@ -15,13 +14,7 @@ from specray_kernels import AttentionParams, Ragged, RopeParams
 class Gqa(Mixer):
     """Reads `q_proj`, `k_proj`, `v_proj` and `o_proj` under `name`. Ranks split the heads."""
 
-    def __init__(
-        self,
-        loader: ShardLoader,
-        name: str,
-        spec: GqaSpec,
-        qk_norms: tuple[RmsNorm, RmsNorm] | None = None,  # for each query and key head, before rope
-    ) -> None:
+    def __init__(self, loader: ShardLoader, name: str, spec: GqaSpec) -> None:
         dim = spec.head_dim
         heads, kv_heads = loader.group.share_heads(spec.num_heads, spec.num_kv_heads)
         queries = Shard.of_heads(spec.num_heads, heads, dim)
@@ -39,8 +32,8 @@ class Gqa(Mixer):
         )
         self._output = loader.row_parallel(f"{name}.o_proj", queries, spec.output_bias)
         norm_weights = None
-        if qk_norms:
-            norm_weights = torch.stack([norm.weight for norm in qk_norms])
+        if spec.qk_norm:
+            norm_weights = torch.stack([loader.norm(f"{name}.{x}_norm", dim).weight for x in "qk"])
             norm_weights = norm_weights[:, order_for_kernels(spec.rope, dim)].contiguous()
         self.cos_sin = loader.cos_sin(spec.rope, dim)
         self._rope = RopeParams(self.cos_sin, norm_weights, spec.value_norm, loader.spec.eps)

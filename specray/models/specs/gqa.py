@@ -22,7 +22,7 @@ class GqaSpec:
     window: int = 0  # a token attends to this many positions, its own included; 0 for all
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False  # for families whose config decides this
+    qk_norm: bool = False  # `q_norm` and `k_norm`, on each query and key head before rope
     scale: float | None = None  # of the scores, if it is not head_dim^-0.5
     value_norm: bool = False  # an RMSNorm without a weight, on each value head
     keys_as_values: bool = False  # there is no `v_proj`; values are `k_proj`'s raw outputs

@@ -33,6 +33,10 @@ class MoeSpec:
     num_groups: int = 1
     top_k_groups: int = 1  # a token's experts all come from this many groups
 
+    def __post_init__(self) -> None:
+        if self.num_experts and not 0 < self.top_k <= self.num_experts:
+            raise ValueError(f"a token cannot have {self.top_k} of {self.num_experts} experts")
+
     def count_parameters(self, hidden_size: int) -> int:
         shared = self.shared.count_parameters(hidden_size) if self.shared else 0
         return 3 * self.num_experts * self.intermediate_size * hidden_size + shared
