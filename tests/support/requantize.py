@@ -1,7 +1,7 @@
 """Gives a tiny model random quantized weights, with transformers' model of them as the oracle."""
 
 from tests.support import published
-from tests.support.tiny import edit_json, load_oracle
+from tests.support.tiny import edit_json, edit_tensors, load_oracle
 
 
 def requantize(folder, scheme, make):
