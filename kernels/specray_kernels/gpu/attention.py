@@ -19,6 +19,9 @@ from specray_kernels.gpu.visibility import visible_entries
 from specray_kernels.operands import AttentionParams, Ragged
 
 _MAX_SPLITS = 32
+_MIN_SPLIT_LEN = 128  # a shorter part costs more to merge than it saves
+# This is set high because many of a padded batch's programs have no work and exit at once.
+_PROGRAMS_PER_MULTIPROCESSOR = 16
 _LOG2_E = tl.constexpr(math.log2(math.e))  # the softmax is taken in base 2
 
 
@@ -27,11 +30,10 @@ class Tiling(NamedTuple):
     keys: int
     num_warps: int
     num_stages: int
-    programs_per_multiprocessor: int = 16
-    min_split_len: int = 128  # a shorter part costs more to merge than it saves
 
 
-def choose_tiling(value_bytes: int, num_queries: int, num_requests: int) -> Tiling:
+def choose_tiling(value_bytes: int) -> Tiling:
+    """Wider heads get smaller tiles, so that they fit in registers and in shared memory."""
     if value_bytes <= 256:
         return Tiling(64, 64, 4, 3)
     if value_bytes <= 512:
@@ -49,11 +51,11 @@ def attend(
 ) -> Tensor:
     num_tokens, num_requests, dim = len(queries), len(ragged.context_lens), heads.value_dim
     group, padded_dim = heads.num_heads // heads.num_kv_heads, _pad(dim)
-    tiling = choose_tiling(padded_dim * queries.itemsize, num_tokens * group, num_requests)
+    tiling = choose_tiling(padded_dim * queries.itemsize)
     # Tokens that have selected their own entries cannot share a tile.
     members = group if selected is None else group + -group % tiling.queries
     num_tiles = num_tokens * members // tiling.queries + num_requests  # at most
-    wanted = num_multiprocessors * tiling.programs_per_multiprocessor
+    wanted = num_multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
     # Each split writes a float32 copy of the output, so long prefills get fewer to save memory.
     most = min(_MAX_SPLITS, 2048 // num_tokens)
     num_splits = max(1, min(wanted // (num_tiles * heads.num_kv_heads), most))
@@ -95,7 +97,7 @@ def attend(
         BLOCK_SIZE=cache.shape[3],
         TILE_QUERIES=tiling.queries,
         TILE_KEYS=tiling.keys,
-        MIN_SPLIT_LEN=tiling.min_split_len,
+        MIN_SPLIT_LEN=_MIN_SPLIT_LEN,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
     )

@@ -15,7 +15,7 @@ from specray_kernels.gpu.codes import widen
 from specray_kernels.operands import Matrix
 from specray_kernels.quantized import BITS
 
-NUM_COUNTERS = 1024
+NUM_COUNTERS = 1024  # a product is split only if it has at most two tiles for each multiprocessor
 
 
 class Tiles(NamedTuple):
@@ -31,7 +31,6 @@ class Tiling(NamedTuple):
     num_splits: int  # of the inputs, among programs
     num_warps: int
     num_stages: int
-    unroll: int = 1
 
 
 def choose_tile_rows(num_rows: int) -> int:
@@ -91,7 +90,6 @@ def multiply(
         WIDTH=matrix.data.shape[-1] if grouping else (128 if tile_rows > 64 else 256) // x.itemsize,
         TILE_ROWS=tile_rows,
         TILE_OUTPUTS=tiling.outputs,
-        UNROLL=tiling.unroll,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages if x.itemsize == 2 else 1,
     )
@@ -123,7 +121,6 @@ def _multiply(
     WIDTH: tl.constexpr,  # of a part
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
-    UNROLL: tl.constexpr,
 ):
     tile = tl.program_id(0)
     expert, rows = tl.zeros([], tl.int64), tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
@@ -152,7 +149,7 @@ def _multiply(
     first_block = tl.program_id(2) * share
     sums = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     end = tl.minimum(first_block + share, NUM_BLOCKS)
-    for block in tl.range(first_block, end, loop_unroll_factor=UNROLL):
+    for block in range(first_block, end):
         if headers is not None:
             words = tl.load(weights + block * (NUM_OUTPUTS * WIDTH))
         for PART in tl.static_range(NUM_PARTS):
