@@ -17,7 +17,7 @@ from itertools import cycle, islice
 import torch
 
 from benchmarks.steps import measure_bandwidth
-from specray_kernels import Matrix, Ops, select_ops
+from specray_kernels import KernelOptions, Matrix, Ops, select_ops
 from specray_kernels.quantized import choose_grouping, quantize
 
 CPU = torch.device("cpu")
@@ -91,7 +91,12 @@ def main() -> None:
     torch.set_num_threads(1)  # or its threads would spin beside the kernels'
     for format in options.formats:
         try:
-            ops = select_ops(CPU, torch.bfloat16, options.threads, format == ROUNDED)
+            ops = select_ops(
+                CPU,
+                torch.bfloat16,
+                options.threads,
+                KernelOptions(bfloat16_products=format == ROUNDED),
+            )
         except NotImplementedError as error:
             print(f"\n{format}: {error}")
         else:

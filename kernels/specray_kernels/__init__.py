@@ -17,6 +17,7 @@ from specray_kernels.operands import (
     RopeParams,
     Routing,
 )
+from specray_kernels.options import KernelOptions
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
 from specray_kernels.table import MAX_DRAFT_NODES, Acceptance, Batch, Table
@@ -30,6 +31,7 @@ __all__ = [
     "DeltaNetParams",
     "Experts",
     "IndexerParams",
+    "KernelOptions",
     "Matrix",
     "Ops",
     "Quantized",
@@ -43,27 +45,27 @@ __all__ = [
 
 
 def select_ops(
-    device: torch.device, dtype: torch.dtype, num_threads: int, bfloat16_products: bool = False
+    device: torch.device, dtype: torch.dtype, num_threads: int, options: KernelOptions | None = None
 ) -> Ops:
     """The fastest back end for weights of `dtype` on `device`.
 
-    With `bfloat16_products`, bfloat16 weights multiply bfloat16 activations, as they always do on
-    a GPU. If a CPU cannot do that, NotImplementedError says why.
+    If the device cannot do what `options` ask for, NotImplementedError says why.
     """
-    on_gpu = device.type == "cuda"
+    on_gpu, options = device.type == "cuda", options or KernelOptions()
     try:
         if on_gpu:
             from specray_kernels.gpu import TritonOps
 
-            return TritonOps(device, dtype)
+            return TritonOps(device, dtype, options)
         from specray_kernels.cpu import CpuOps
         from specray_kernels.cpu.bfloat16 import Bfloat16Ops
 
         max_level = os.environ.get("SPECRAY_CPU_KERNELS") or "avx512"
-        return (Bfloat16Ops if bfloat16_products else CpuOps)(num_threads, max_level)
+        return (Bfloat16Ops if options.bfloat16_products else CpuOps)(num_threads, max_level)
     except ImportError as error:
-        if bfloat16_products and not on_gpu:
-            raise NotImplementedError(f"the C kernels cannot be loaded ({error})") from error
+        if options != KernelOptions():  # the reference has no options
+            kind = "Triton" if on_gpu else "C"
+            raise NotImplementedError(f"the {kind} kernels cannot be loaded ({error})") from error
         remedy = "Triton" if on_gpu else "a C compiler, then reinstall specray"
         warnings.warn(
             f"specray's own kernels cannot be loaded ({error}), so PyTorch's run instead, which "

@@ -43,10 +43,14 @@ def join_store(where: str | tuple[str, int]) -> Any:
 class Group:
     """A process group that is passed around, not global. `Group()` is a rank on its own."""
 
-    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, backend: Any = None, store: Any = None
+    ) -> None:
         self.rank = rank
         self.size = size
         self._backend = backend
+        self._store = store
+        self._num_exchanges = 0
         # Whether its collectives can run inside a CUDA graph.
         self.capturable = backend is None or backend.name() == "nccl"
 
@@ -56,11 +60,11 @@ class Group:
         if backend == "nccl":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT
-            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, options))
+            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, options), store)
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
-        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
+        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options), store)
 
     def share(self, total: int) -> range:
         return share(total, self.rank, self.size)
@@ -79,6 +83,15 @@ class Group:
         part = share(per_kv, self.rank - ranks.start, len(ranks))
         first = kv_head * per_kv
         return range(first + part.start, first + part.stop), range(kv_head, kv_head + 1)
+
+    def exchange(self, text: str) -> list[str]:
+        """Every rank's text, in rank order. It goes through the store, not a collective."""
+        if self.size == 1:
+            return [text]
+        self._num_exchanges += 1
+        keys = [f"exchange/{self._num_exchanges}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], text)
+        return [self._store.get(key).decode() for key in keys]
 
     def sum(self, x: Tensor) -> Tensor:
         if self.size == 1:

@@ -18,7 +18,12 @@ _MOVE_BYTES = 64 << 20  # the most that a move holds on a device between reading
 
 class Caches:
     def __init__(
-        self, specs: Sequence[CacheSpec], limits: Limits, dtype: torch.dtype, staging: Staging
+        self,
+        specs: Sequence[CacheSpec],
+        limits: Limits,
+        dtype: torch.dtype,
+        staging: Staging,
+        kv_cache_dtype: str = "auto",
     ) -> None:
         self.groups = sorted({spec.group for spec in specs})
         self.buffers: list[Cache] = []  # one for each spec

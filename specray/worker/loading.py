@@ -13,7 +13,7 @@ from specray.worker import resources
 from specray.worker.drafters.heads import build_head
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
-from specray_kernels import Ops, select_ops
+from specray_kernels import KernelOptions, Ops, select_ops
 
 
 def load_runner(
@@ -42,11 +42,15 @@ def _prepare_device(
     settings: WorkerSettings, dtype: torch.dtype, group: Group, num_threads: int
 ) -> Ops:
     _check_fit(settings, settings.count_weight_bytes(dtype.itemsize) // group.size)
-    device, in_bfloat16 = torch.device(settings.device), settings.activation_dtype == "bfloat16"
+    device, products = torch.device(settings.device), settings.activation_dtype
+    in_bfloat16 = products == "bfloat16" and device.type == "cpu"
+    options = KernelOptions(settings.batch_invariant, in_bfloat16, products == "fp8")
     try:
-        return select_ops(device, dtype, num_threads, bfloat16_products=in_bfloat16)
+        return select_ops(device, dtype, num_threads, options)
     except NotImplementedError as error:
-        raise ConfigError(f"activation_dtype is bfloat16, but {error}; use float32") from error
+        if products == "float32":
+            raise ConfigError(f"batch_invariant is set, but {error}") from error
+        raise ConfigError(f"activation_dtype is {products}, but {error}; use float32") from error
 
 
 def _check_fit(settings: WorkerSettings, needed: int) -> None:

@@ -16,14 +16,15 @@ from specray.protocol.plans import BlockCopy, BlockUpdate
 from specray.worker import resources
 from specray.worker.batch import Inputs, Segments
 from specray.worker.caches import Caches
+from specray.worker.checks.log import CheckLog
 from specray.worker.drafters.head import Head
 from specray.worker.graphs import Forward, Graphs
+from specray.worker.memory import profile_peak
 from specray.worker.replays import Replays
 from specray.worker.request_table import RequestTable
-from specray.worker.settings import GRAPH_BUCKETS, WorkerSettings
+from specray.worker.settings import WorkerSettings
 from specray.worker.staging import Staging
 
-_LOGIT_COPIES = 3  # in float32, which sampling holds at once
 _NUM_CACHED_SHAPES = 256
 
 
@@ -32,9 +33,11 @@ class Runner:
         self.model = model
         self.head = head
         self.settings = settings
+        self.checks = CheckLog(model.group, may_fall_back=not settings.batch_invariant)
         self.staging = staging = Staging(model.ops.device)
         specs = [*model.cache_specs, *(head.cache_specs if head else ())]
-        self.caches = Caches(specs, settings.limits, model.ops.activation_dtype, staging)
+        dtype, kv_dtype = model.ops.activation_dtype, settings.kv_cache_dtype
+        self.caches = Caches(specs, settings.limits, dtype, staging, kv_dtype)
         groups = self.caches.groups
         self.table = RequestTable(settings.limits, groups, model.spec.vocab_size, staging)
         self.is_recurrent = RECURRENT in groups
@@ -54,7 +57,7 @@ class Runner:
     def measure(self) -> MemoryReport:
         """Call this once all workers that share the device have loaded."""
         device = self.model.ops.device
-        peak_bytes = self._profile_peak() if device.type == "cuda" else 0
+        peak_bytes = profile_peak(self) if device.type == "cuda" else 0
         free_bytes = resources.free_bytes(device, self.settings.memory_fraction)
         name = resources.device_name(device)
         return MemoryReport(name, free_bytes, peak_bytes, self.caches.count_block_bytes())
@@ -164,37 +167,3 @@ class Runner:
         batch, buffers = inputs.batch, self.caches.buffers
         caches = [buffers[index] for index in self.head.borrowed] + buffers[self._num_own_caches :]
         return self.head.predict(stage, batch.token_ids, batch.logit_owners, caches, inputs.raggeds)
-
-    def _profile_peak(self) -> int:
-        """Run the largest step on caches of one block, which all its tokens overwrite."""
-        num_tokens, vocab_size = self.settings.max_num_batched_tokens, self.model.spec.vocab_size
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        self.caches.allocate(dict.fromkeys(self.caches.groups, 1))
-        # This does not grow with the blocks. It is mostly what recurrent mixers keep of a pass.
-        fixed = torch.cuda.memory_allocated() - before
-        self.table.tensors.num_tokens[0] = 1
-        size = num_tokens
-        while size:  # smaller steps take other tiles, which must not be compiled while serving
-            self.forward(Segments.of(*[(0, 0, 1, 1)] * size))
-            size = size * 2 // 3
-        self.synchronize()
-        forward = torch.cuda.max_memory_allocated() - before - fixed
-        drafting = self._profile_head_peak() if self.head else 0
-        self.caches.buffers = []
-        sampling = _LOGIT_COPIES * num_tokens * vocab_size * 4
-        # Graphs keep memory of their own: their activations, and their logits once more.
-        graphs = 2 * forward * min(GRAPH_BUCKETS[-1], num_tokens) // num_tokens
-        return fixed + max(forward, sampling) + graphs + drafting
-
-    def _profile_head_peak(self) -> int:
-        """Each stage's graphs keep their logits, and the activations of a pass for all requests."""
-        assert self.head
-        num_seqs, total = self.settings.max_num_seqs, 0
-        for depth in range(self.head.num_stages):
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            self.draft(depth, Segments.of(*[(0, 0, 1, 1)] * num_seqs))
-            total += torch.cuda.max_memory_allocated() - before
-            total += num_seqs * self.model.spec.vocab_size * 4
-        return total

@@ -24,7 +24,11 @@ class WorkerSettings:
     quantization: str | None = None  # at load
     head: HeadSpec | None = None
     head_quantization: str | None = None
-    activation_dtype: str = "float32"  # of a CPU's matrix products
+    activation_dtype: str = "float32"  # of matrix products: also bfloat16 on a CPU, or fp8 on a GPU
+    kv_cache_dtype: str = "auto"  # or fp8
+    batch_invariant: bool = False
+    enforce_eager: bool = False  # no graphs, and on a CPU no replays
+    checks_at_start: bool = False  # whether kernels, graphs and collectives are checked
 
     @property
     def limits(self) -> Limits:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specray_kernels import Experts, select_ops
+from specray_kernels import Experts, KernelOptions, select_ops
 from tests.support.marks import need_bfloat16_products
 from tests.support.weights import make_weight
 
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def ops():
     need_bfloat16_products()
-    return select_ops(CPU, torch.bfloat16, 2, bfloat16_products=True)
+    return select_ops(CPU, torch.bfloat16, 2, KernelOptions(bfloat16_products=True))
 
 
 def rounded(x):

@@ -171,7 +171,7 @@ def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multi
     qkv, cache, ragged = make_batch(heads, [(640, 5), (127, 1), (0, 40)], 16)
     qkv, cache = qkv.to(dtype), cache.to(dtype)
     ops = triton_ops(device, dtype)
-    ops._num_multiprocessors = num_multiprocessors
+    ops.chip = ops.chip._replace(num_multiprocessors=num_multiprocessors)
     results = []
     for each in (OnDevice(ops), ReferenceOps("cpu", dtype)):
         own_qkv, own_cache = qkv.clone(), cache.clone()

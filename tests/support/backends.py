@@ -6,6 +6,8 @@ import functools
 import pytest
 import torch
 
+from specray_kernels import KernelOptions
+
 TRITON_DEVICES = [
     pytest.param(
         "cpu",
@@ -16,13 +18,14 @@ TRITON_DEVICES = [
 ]
 
 
-def triton_ops(device, dtype=torch.float32):
+def triton_ops(device, dtype=torch.float32, **options):
     pytest.importorskip("triton")
     from specray_kernels.gpu import TritonOps
 
-    ops = TritonOps(device, dtype)
+    ops = TritonOps(device, dtype, KernelOptions(**options))
     if device == "cpu":
-        ops._num_multiprocessors = 1  # few splits, since the interpreter runs each program in turn
+        # Few splits, since the interpreter runs each program in turn.
+        ops.chip = ops.chip._replace(num_multiprocessors=1)
         _speed_up_interpreter()
     return ops
 

@@ -1,4 +1,4 @@
-"""The Triton kernels. Unquantized products are inherited from the reference, and so use cuBLAS.
+"""The Triton kernels.
 
 No op reads a tensor on the host, and grids follow from shapes alone, so all can be captured in a
 CUDA graph.
@@ -10,58 +10,41 @@ from torch import Tensor
 from specray_kernels.gpu import (
     accept,
     attention,
-    codes,
     delta_net,
     gather,
     penalties,
     rowwise,
     sampling,
 )
-from specray_kernels.gpu.experts import group_choices, route, sum_choices
+from specray_kernels.gpu.chip import Chip
+from specray_kernels.gpu.experts import route
 from specray_kernels.gpu.indexer import select_keys
-from specray_kernels.gpu.linear import NUM_COUNTERS, Tiles, multiply
+from specray_kernels.gpu.products import ProductOps
 from specray_kernels.gpu.rope import rope_store, rotate
 from specray_kernels.operands import (
     Activation,
     AttentionParams,
     DeltaNetParams,
-    Experts,
     IndexerParams,
-    Matrix,
     Ragged,
     RopeParams,
     Routing,
 )
-from specray_kernels.quantized import Quantized, Weight
-from specray_kernels.reference import ReferenceOps
+from specray_kernels.options import KernelOptions
 from specray_kernels.table import Acceptance, Batch, Table
 
-_H100_MULTIPROCESSORS = 132  # assumed where there is no GPU to ask
 
-
-class TritonOps(ReferenceOps):
-    def __init__(self, device: torch.device | str, activation_dtype: torch.dtype) -> None:
-        super().__init__(device, activation_dtype)
+class TritonOps(ProductOps):
+    def __init__(
+        self,
+        device: torch.device | str,
+        activation_dtype: torch.dtype,
+        options: KernelOptions | None = None,
+        chip: Chip | None = None,
+    ) -> None:
+        super().__init__(device, activation_dtype, options, chip)
         self.name = "triton"
         self.capturable = self.device.type == "cuda"
-        self._num_multiprocessors = _H100_MULTIPROCESSORS
-        if self.device.type == "cuda":
-            properties = torch.cuda.get_device_properties(self.device)
-            self._num_multiprocessors = properties.multi_processor_count
-        self._counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
-
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        if not isinstance(weight, Quantized):
-            return super().pack(weight, bias)
-        return codes.pack(weight, bias if bias is None else self._to_device(bias), self.device)
-
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._multiply(x, matrix, x.dtype) if matrix.grouping else super().linear(x, matrix)
-
-    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.grouping:
-            return self._multiply(x, matrix, torch.float32)
-        return super().logits(x, matrix)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.rms_norm(x, None, weight, eps)
@@ -77,13 +60,6 @@ class TritonOps(ReferenceOps):
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         return route(logits, routing)
-
-    def mix_experts(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
-        tiles = group_choices(ids, len(experts.down.data))
-        gates, values = self._multiply(x, experts.gate_up, x.dtype, tiles).chunk(2, 1)
-        x = self.gate(gates, values, experts.activation)
-        x = self._multiply(x, experts.down, x.dtype, tiles._replace(repeats=1))
-        return sum_choices(x, weights)
 
     def rotate(self, x: Tensor, cos_sin: Tensor, positions: Tensor) -> None:
         rotate(x, cos_sin, positions)
@@ -101,7 +77,9 @@ class TritonOps(ReferenceOps):
         ragged: Ragged,
         selected: Tensor | None = None,
     ) -> Tensor:
-        return attention.attend(queries, heads, cache, ragged, selected, self._num_multiprocessors)
+        return attention.attend(
+            queries, heads, cache, ragged, selected, self.chip.num_multiprocessors
+        )
 
     def select_keys(
         self,
@@ -163,8 +141,3 @@ class TritonOps(ReferenceOps):
         draft_probs: Tensor,
     ) -> None:
         sampling.reject(logits, temperature, keys, drafted, draft_ids, draft_probs)
-
-    def _multiply(
-        self, x: Tensor, matrix: Matrix, dtype: torch.dtype, tiles: Tiles | None = None
-    ) -> Tensor:
-        return multiply(x, matrix, dtype, self._counters, self._num_multiprocessors, tiles)
