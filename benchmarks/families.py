@@ -13,9 +13,9 @@ from statistics import median
 
 import torch
 
-from benchmarks.shapes import ABOUT_1B
+from specray.synthetic.shapes import ABOUT_1B
 from benchmarks.steps import bytes_per_step, load, measure_bandwidth, seconds, time_target
-from benchmarks.synthetic import LLAMA_1B
+from specray.synthetic.models import LLAMA_1B
 from specray.models.specs.mlps import MoeSpec
 from specray.protocol.jobs import Sampling
 from specray_kernels import Matrix, Ops, select_ops

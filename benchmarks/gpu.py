@@ -19,7 +19,7 @@ from benchmarks.steps import (
     seconds,
     time_target,
 )
-from benchmarks.synthetic import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY
+from specray.synthetic.models import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY
 from specray.models.specs.model import ModelSpec
 from specray.protocol.drafts import DraftOrder
 from specray.protocol.jobs import Sampling

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.synthetic import make_runner
+from specray.synthetic.models import make_runner
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.inspection.gather import gather

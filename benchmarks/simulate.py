@@ -16,7 +16,7 @@ from functools import partial
 
 from benchmarks import simulation
 from benchmarks.simulation import Roofline, Target, TargetWithBlockDrafter
-from benchmarks.synthetic import LLAMA_1B, LLAMA_70B, llama
+from specray.synthetic.models import LLAMA_1B, LLAMA_70B, llama
 from specray.engine.engine import Engine
 from specray.engine.load import AttentionSpan
 from specray.engine.scheduler import Scheduler

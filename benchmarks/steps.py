@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.synthetic import make_runner
+from specray.synthetic.models import make_runner
 from specray.models.specs.mlps import MoeSpec
 from specray.models.specs.model import ModelSpec
 from specray.protocol.caches import RECURRENT

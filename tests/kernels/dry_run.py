@@ -13,8 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from benchmarks.shapes import PUBLISHED
-from benchmarks.synthetic import LLAMA_8B, LLAMA_70B, make_runner, vary
+from specray.synthetic.shapes import PUBLISHED
+from specray.synthetic.models import LLAMA_8B, LLAMA_70B, make_runner, vary
 from specray.models.specs.heads import MtpSpec
 from specray.protocol.drafts import Draft, DraftOrder
 from specray.protocol.jobs import Sampling

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from benchmarks.shapes import TINY_KINDS
-from benchmarks.synthetic import TINY, make_runner, vary
+from specray.synthetic.shapes import TINY_KINDS
+from specray.synthetic.models import TINY, make_runner, vary
 from specray.assembly import build_engine
 from specray.engine.sizing import CacheSize
 from specray.models.parallel import Group

@@ -10,7 +10,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from benchmarks.synthetic import RandomWeights
+from specray.synthetic.models import RandomWeights
 from specray import LLM, SamplingParams, SpeculationParams
 from specray.errors import ConfigError
 from specray.models.config import parse_spec

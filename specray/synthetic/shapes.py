@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks.synthetic import TINY, llama, make_rope
+from specray.synthetic.models import TINY, llama, make_rope
 from specray.models.specs.delta_net import DeltaNetSpec
 from specray.models.specs.gemma import GemmaSpec
 from specray.models.specs.gqa import SharedKvSpec
