@@ -34,6 +34,13 @@ class Ops(Protocol):
     activation_dtype: torch.dtype
     capturable: bool  # whether its ops can run inside a CUDA graph
 
+    def reference(self) -> "Ops":
+        """The same ops in plain PyTorch, for this back end's device, dtype and packed weights.
+
+        Its products round their inputs as `Matrix.rounds_inputs` says. They unpack a few million
+        weights at a time.
+        """
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Move a weight [outputs, inputs], or a stack [n, outputs, inputs], to the device."""
 

@@ -27,7 +27,8 @@ class Matrix:
     headers: Tensor | None = None  # their scales, unless `data` holds those too
     factors: Tensor | None = None  # as in `Quantized`, unless `data` holds those too
     input_order: Tensor | None = None  # as in `Quantized`
-    rounds_inputs: bool = False  # whether its products round float32 inputs to the weight's type
+    # Whether its products round their inputs to the weight's type: bfloat16, or FP8 scaled by row.
+    rounds_inputs: bool = False
 
 
 @dataclass(frozen=True, slots=True)

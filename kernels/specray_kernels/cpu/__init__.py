@@ -8,9 +8,10 @@ from torch import Tensor
 import specray_kernels.cpu._native as native
 from specray_kernels.cpu import structs
 from specray_kernels.cpu.arena import Arena
-from specray_kernels.cpu.panels import pack_codes, pack_floats
+from specray_kernels.cpu.panels import pack_codes, pack_floats, read_rows
 from specray_kernels.cpu.recorder import Recorder
 from specray_kernels.cpu.workspace import Workspace
+from specray_kernels.interface import Ops
 from specray_kernels.operands import (
     Activation,
     AttentionParams,
@@ -25,6 +26,7 @@ from specray_kernels.operands import (
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.recording import Replay
 from specray_kernels.reference import ReferenceOps
+from specray_kernels.reference.unpacking import UnpackingOps
 from specray_kernels.table import Acceptance, Batch, Table
 
 LEVELS = ("portable", "avx2", "avx512")
@@ -43,6 +45,9 @@ class CpuOps(ReferenceOps):
         self._arena = Arena()
         self._workspace = Workspace()
         native.set_num_threads(num_threads)
+
+    def reference(self) -> Ops:
+        return UnpackingOps(self, read_rows)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         sizes = weight.shape[-2], weight.shape[-1]

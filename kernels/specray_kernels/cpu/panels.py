@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specray_kernels.cpu.arena import Arena
+from specray_kernels.operands import Matrix
 from specray_kernels.quantized import Quantized
+from specray_kernels.reference.unpacking import split_headers
 
 PANEL = 32  # outputs that are stored, and computed, side by side
 
@@ -27,6 +29,23 @@ def pack_codes(weight: Quantized, arena: Arena) -> Tensor:
     codes = _to_words(lines).view(*headers.shape[:-1], -1)
     data = arena.empty((*codes.shape[:-1], headers.shape[-1] + codes.shape[-1]), torch.int32)
     return torch.cat([headers, codes], dim=-1, out=data)
+
+
+def read_rows(matrix: Matrix, rows: Tensor) -> Tensor:
+    """Undoes the packing of some rows: see `unpacking.ReadRows`."""
+    data, grouping, panels, lanes = matrix.data, matrix.grouping, rows // PANEL, rows % PANEL
+    if not grouping:
+        return data[panels, :, lanes].flatten(1)[:, : matrix.num_inputs].float()
+    if grouping.format.endswith("fp4"):
+        data, zeros = data.view(torch.uint8), None
+        scales = data[panels, :, lanes]
+    else:
+        scales, zeros = split_headers(data[panels, :, lanes], grouping.format)
+    lines = data[..., PANEL:].view(torch.int16 if grouping.format == "fp8" else torch.int32)
+    codes = torch.unflatten(lines, 2, (-1, PANEL))[panels, :, :, lanes].flatten(1)
+    factors = None if matrix.factors is None else matrix.factors[rows]
+    fields = codes.contiguous().view(torch.uint8), scales, zeros, factors
+    return Quantized(grouping, matrix.num_inputs, *fields).dequantize()
 
 
 def _to_pairs(weight: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from specray_kernels.operands import Matrix
 from specray_kernels.quantized import BITS, Quantized
+from specray_kernels.reference.unpacking import split_headers
 
 _BLOCK_INPUTS = 128  # at most
 
@@ -52,6 +53,27 @@ def pack(weight: Quantized, bias: Tensor | None, device: torch.device) -> Matrix
     order = None if weight.input_order is None else weight.input_order.to(device)
     sizes = weight.shape[-2], weight.num_inputs
     return Matrix(words, *sizes, bias, grouping, headers.mT.contiguous(), factors, order)
+
+
+def read_rows(matrix: Matrix, rows: Tensor) -> Tensor:
+    """Undoes the packing of some rows: see `unpacking.ReadRows`."""
+    if not (grouping := matrix.grouping):
+        return matrix.data[rows].float()
+    assert matrix.headers is not None
+    bits, headers = BITS[grouping.format], matrix.headers.T[rows].contiguous()
+    words = matrix.data.transpose(0, 1)[rows]
+    parts = [words >> shift & (1 << bits) - 1 for shift in range(0, 16, bits)]
+    codes = torch.stack(parts, 2).flatten(1).byte()
+    if bits == 4:
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    factors, zeros = None if matrix.factors is None else matrix.factors[rows], None
+    if factors is None:
+        scales, zeros = split_headers(headers, grouping.format)
+    else:
+        scales = headers.view(torch.uint8)
+        factors = factors / 256 if grouping.format == "nvfp4" else factors
+    codes = F.pad(codes, (0, scales.shape[1] * grouping.size * bits // 8 - codes.shape[1]))
+    return Quantized(grouping, matrix.num_inputs, codes, scales, zeros, factors).dequantize()
 
 
 @triton.constexpr_function

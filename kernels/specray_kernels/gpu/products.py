@@ -7,10 +7,12 @@ from specray_kernels.gpu import codes
 from specray_kernels.gpu.chip import Chip
 from specray_kernels.gpu.experts import group_choices, sum_choices
 from specray_kernels.gpu.linear import NUM_COUNTERS, Tiles, multiply
+from specray_kernels.interface import Ops
 from specray_kernels.operands import Experts, Matrix
 from specray_kernels.options import KernelOptions
 from specray_kernels.quantized import Quantized, Weight
 from specray_kernels.reference import ReferenceOps
+from specray_kernels.reference.unpacking import UnpackingOps
 
 
 class ProductOps(ReferenceOps):
@@ -27,6 +29,9 @@ class ProductOps(ReferenceOps):
         self.options = options or KernelOptions()
         self.chip = chip or Chip.of(self.device)
         self._counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
+
+    def reference(self) -> Ops:
+        return UnpackingOps(self, codes.read_rows, packs_floats=False)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         if not isinstance(weight, Quantized):

@@ -43,6 +43,9 @@ class ReferenceOps(Ops):
         self.activation_dtype = activation_dtype
         self.capturable = False
 
+    def reference(self) -> Ops:
+        return self
+
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         data = self._to_device(widen(weight))
         return Matrix(
@@ -53,10 +56,13 @@ class ReferenceOps(Ops):
         return F.linear(x, matrix.data, matrix.bias)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if x.is_cuda and x.dtype != torch.float32:
+        if x.dtype == torch.float32:
+            return self.linear(x, matrix)
+        if x.is_cpu:  # where `mm` has no `out_dtype`
+            sums = torch.mm(x.float(), matrix.data.T.float())
+        else:
             sums = torch.mm(x, matrix.data.T, out_dtype=torch.float32)
-            return sums if matrix.bias is None else sums.add_(matrix.bias)
-        return self.linear(x, matrix).float()
+        return sums if matrix.bias is None else sums.add_(matrix.bias)
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         out = x.new_empty(*x.shape[:2], stack.num_outputs)

@@ -36,8 +36,11 @@ def mix(ops: Ops, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> 
 
 
 def one_of(stack: Matrix, index: int) -> Matrix:
-    bias = None if stack.bias is None else stack.bias[index]
-    return replace(stack, data=stack.data[index], bias=bias)
+    def pick(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor[index]
+
+    bias, headers, factors = map(pick, (stack.bias, stack.headers, stack.factors))
+    return replace(stack, data=stack.data[index], bias=bias, headers=headers, factors=factors)
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
