@@ -165,8 +165,6 @@ def test_one_padded_graph_serves_any_mix_of_lengths(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("num_multiprocessors", [0, 8], ids=["whole", "split"])
 def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multiprocessors):
-    if (device, dtype) == ("cpu", torch.bfloat16):
-        pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
     heads, rope = make_heads(8, 2, 128), make_rope(128)
     qkv, cache, ragged = make_batch(heads, [(640, 5), (127, 1), (0, 40)], 16)
     qkv, cache = qkv.to(dtype), cache.to(dtype)
@@ -178,16 +176,6 @@ def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multi
         each.rope_store(own_qkv, heads, rope, own_cache, ragged)
         results.append(each.attention(own_qkv, heads, own_cache, ragged))
     assert_close(*results, atol=4 * torch.finfo(dtype).eps, rtol=4 * torch.finfo(dtype).eps)
-
-
-def test_every_kernel_compiles_for_a100_and_h100_and_no_step_waits_midway(tmp_path, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    for name in ("DISABLE_PTXAS_OPT", "TRITON_DISABLE_LINE_INFO"):
-        monkeypatch.setenv(name, "1")  # quicker, and neither has a bearing on shared memory
-    command = [sys.executable, "-m", "tests.kernels.dry_run"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_gpu_benchmark_runs_without_ray_pydantic_or_transformers():

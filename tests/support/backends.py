@@ -1,7 +1,6 @@
 """The Triton back end: compiled where there is a GPU, and under its interpreter elsewhere."""
 
 import dataclasses
-import functools
 
 import pytest
 import torch
@@ -21,35 +20,14 @@ TRITON_DEVICES = [
 def triton_ops(device, dtype=torch.float32, **options):
     pytest.importorskip("triton")
     from specray_kernels.gpu import TritonOps
+    from tests.support.interpreter import correct_interpreter
 
     ops = TritonOps(device, dtype, KernelOptions(**options))
     if device == "cpu":
         # Few splits, since the interpreter runs each program in turn.
         ops.chip = ops.chip._replace(num_multiprocessors=1)
-        _speed_up_interpreter()
+        correct_interpreter()
     return ops
-
-
-@functools.cache
-def _speed_up_interpreter():
-    """Removes two costs of Triton's interpreter that have no effect on results.
-
-    It patches all of `triton.language` again at each call of a helper such as `tl.max`, where once
-    is enough. And it repeats integer arithmetic in 64 bits for assertions that are turned off.
-    """
-    from triton.runtime import interpreter
-
-    @functools.cache
-    def prepare(helper):
-        interpreter._patch_lang(helper.fn)
-        return helper.rewrite()
-
-    def call(helper, *arguments, **keywords):
-        return prepare(helper)(*arguments, **keywords)
-
-    interpreter.InterpretedFunction.__call__ = call
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 class OnDevice:
