@@ -1,16 +1,20 @@
 """The ranks that share one model: who holds which part, and how they exchange results."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from specray_kernels.recording import call_external
+from specray.models.collectives import Collectives, GatherWay, SumWay, add_in_order
+from specray.models.one_shot import OneShot, connect_one_shot
 
 dist: Any = torch.distributed  # its stores and back ends have no public types
 _TIMEOUT = timedelta(minutes=30)  # ranks wait here for the slowest one's download
+_IN_STEP_TIMEOUT = timedelta(minutes=3)
 
 
 def share(total: int, index: int, num_parts: int) -> range:
@@ -51,8 +55,11 @@ class Group:
         self._backend = backend
         self._store = store
         self._num_exchanges = 0
+        self._collectives = Collectives(backend, rank, size)
+        self._one_shot: OneShot | None = None
         # Whether its collectives can run inside a CUDA graph.
-        self.capturable = backend is None or backend.name() == "nccl"
+        self.capturable = backend is None or self._collectives.is_nccl
+        self._list_ways(in_rank_order=False)
 
     @classmethod
     def connect(cls, store: Any, rank: int, size: int, host: str, backend: str) -> "Group":
@@ -65,6 +72,24 @@ class Group:
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._timeout = _TIMEOUT
         return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options), store)
+
+    def prepare(self, device: torch.device, in_rank_order: bool) -> None:
+        """Chooses the ways to sum. All ranks call this together, before any graph is captured."""
+        if self.size > 1 and self._collectives.is_nccl and not self._one_shot:
+            with self.in_step():
+                self._one_shot = connect_one_shot(self._backend, self._store, device, self.exchange)
+        self._list_ways(in_rank_order)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Waits for all ranks. Within it, the store soon gives up on one that stays behind."""
+        self.exchange("")
+        timeout = self._store.timeout
+        self._store.set_timeout(_IN_STEP_TIMEOUT)
+        try:
+            yield
+        finally:
+            self._store.set_timeout(timeout)
 
     def share(self, total: int) -> range:
         return share(total, self.rank, self.size)
@@ -94,22 +119,14 @@ class Group:
         return [self._store.get(key).decode() for key in keys]
 
     def sum(self, x: Tensor) -> Tensor:
+        """The same bits on every rank. It may overwrite `x`."""
         if self.size == 1:
             return x
-        if x.is_cuda:
-            self._backend.allreduce([x]).wait()
-            return x
-        # Add in rank order: Gloo's allreduce uses one that depends on a row's place in the batch.
-        first, *others = self.gather(x)
-        for other in others:
-            first += other
-        return first
+        return next(way for way in self.sum_ways if not way.takes or way.takes(x)).run(x)
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's `x`, in rank order."""
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        call_external(self._gather_into, x, *parts)
-        return parts
+        return self.gather_ways[0].run(x)
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor:
         """[R, total] from each rank's `share(total)` of the columns."""
@@ -130,5 +147,17 @@ class Group:
         winners = both[:, 0].view(torch.float32).argmax(dim=0, keepdim=True)
         return both[:, 1].gather(0, winners)[0]
 
-    def _gather_into(self, x: Tensor, *parts: Tensor) -> None:
-        self._backend.allgather([list(parts)], [x]).wait()
+    def _list_ways(self, in_rank_order: bool) -> None:
+        """The fastest first. The check at start-up removes those that fail."""
+        collectives = self._collectives
+        self.gather_ways = [
+            GatherWay("all-gather", collectives.all_gather),
+            GatherWay("gather by all-reduce", collectives.gather_by_all_reduce),
+        ]
+        self.sum_ways = [self._one_shot.way] if self._one_shot else []
+        if collectives.is_nccl and not in_rank_order:  # CPUs always add in rank order
+            self.sum_ways.append(SumWay("all-reduce", collectives.all_reduce, in_rank_order=False))
+        self.sum_ways.append(SumWay("gather and add", self._gather_and_add, in_rank_order=True))
+
+    def _gather_and_add(self, x: Tensor) -> Tensor:
+        return add_in_order(self.gather(x))

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from specray import LLM
 from specray.models.parallel import Group
+from specray.worker.checks.collectives import check_collectives
 from specray.worker.loading import load_runner
 from specray.worker.target import Target
 
@@ -23,13 +24,18 @@ def on_ranks(size, work):
 
 
 @contextlib.contextmanager
-def sharded_llm(size, model, **settings):
-    """An LLM whose target is that many ranks, which must agree in every step."""
+def sharded_llm(size, model, join=lambda group: group, checks_at_start=False, **settings):
+    """An LLM whose target is that many ranks, which must agree in every step.
+
+    `join` may replace each rank's group, for instance by a faulty one.
+    """
     llm = LLM(model, **{"kv_cache_tokens": 1024} | settings)
     alone = llm._target.runner
 
     def load(group):
-        runner = load_runner(alone.settings, group, 1)
+        runner = load_runner(alone.settings, join(group), 1)
+        if checks_at_start:
+            check_collectives(runner)
         runner.allocate(alone.num_blocks)
         return Target(runner)
 
