@@ -13,11 +13,11 @@ from statistics import median
 
 import torch
 
-from specray.synthetic.shapes import ABOUT_1B
 from benchmarks.steps import bytes_per_step, load, measure_bandwidth, seconds, time_target
-from specray.synthetic.models import LLAMA_1B
 from specray.models.specs.mlps import MoeSpec
 from specray.protocol.jobs import Sampling
+from specray.synthetic.models import LLAMA_1B
+from specray.synthetic.shapes import ABOUT_1B
 from specray_kernels import Matrix, Ops, select_ops
 
 REPEATS = 8

@@ -19,11 +19,11 @@ from benchmarks.steps import (
     seconds,
     time_target,
 )
-from specray.synthetic.models import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY
 from specray.models.specs.model import ModelSpec
 from specray.protocol.drafts import DraftOrder
 from specray.protocol.jobs import Sampling
 from specray.protocol.plans import DraftPlan
+from specray.synthetic.models import LLAMA_1B, LLAMA_8B, ROPE_THETA, TINY
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.runner import Runner
 

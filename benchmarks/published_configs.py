@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
-from specray.synthetic.models import make_runner
 from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.inspection.gather import gather
 from specray.models.config import read_spec
 from specray.models.head_config import find_mtp
 from specray.printable import printable
+from specray.synthetic.models import make_runner
 from specray_kernels import ReferenceOps
 
 

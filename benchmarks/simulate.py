@@ -16,7 +16,6 @@ from functools import partial
 
 from benchmarks import simulation
 from benchmarks.simulation import Roofline, Target, TargetWithBlockDrafter
-from specray.synthetic.models import LLAMA_1B, LLAMA_70B, llama
 from specray.engine.engine import Engine
 from specray.engine.load import AttentionSpan
 from specray.engine.scheduler import Scheduler
@@ -29,6 +28,7 @@ from specray.speculation.ordering import DrafterTraits
 from specray.speculation.planner import Planner
 from specray.speculation.proposers.draft_model import DraftModelClient
 from specray.speculation.speculator import AdaptiveSpeculator
+from specray.synthetic.models import LLAMA_1B, LLAMA_70B, llama
 
 PROMPT_LEN, ANSWER_LEN, MAX_LEN = 512, 256, 1024
 QWEN3_8B, DFLASH = (llama("Qwen3-8B", n, 4096, 12288, 32, 8, 151_936) for n in (36, 5))

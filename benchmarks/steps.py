@@ -10,13 +10,13 @@ from statistics import median
 
 import torch
 
-from specray.synthetic.models import make_runner
 from specray.models.specs.mlps import MoeSpec
 from specray.models.specs.model import ModelSpec
 from specray.protocol.caches import RECURRENT
 from specray.protocol.drafts import Draft
 from specray.protocol.jobs import Sampling
 from specray.protocol.plans import Admission, BlockUpdate, Chunk, Plan
+from specray.synthetic.models import make_runner
 from specray.worker.runner import Runner
 from specray.worker.target import Target
 from specray_kernels import select_ops

@@ -8,6 +8,7 @@ from specray.engine.engine import Engine
 from specray.engine.load import AttentionSpan
 from specray.engine.scheduler import Scheduler
 from specray.engine.sizing import CacheSize
+from specray.printable import printable
 from specray.protocol.caches import RECURRENT, MemoryReport
 from specray.protocol.executor import Executor
 from specray.protocol.plans import Plan, Result
@@ -92,9 +93,17 @@ def build_engine(
     )
 
 
+def warn_of_fallbacks(settings: WorkerSettings, fallbacks: Sequence[str]) -> None:
+    """One warning for all that failed in a model's checks at start-up."""
+    if fallbacks:
+        name, causes = printable(settings.model.name), printable(", and ".join(fallbacks))
+        advice = "`specray selftest` gives the details"
+        logger.warning("%s runs slower than it could, because %s. %s.", name, causes, advice)
+
+
 def _subject(settings: WorkerSettings, reports: Sequence[MemoryReport]) -> profiler.Subject:
     groups = (item for report in reports for item in report.block_bytes.items())
     token_bytes = sum(size for group, size in groups if group != RECURRENT) / settings.block_size
-    graph_sizes = GRAPH_BUCKETS if settings.device == "cuda" else ()
+    graph_sizes = GRAPH_BUCKETS if settings.device == "cuda" and not settings.enforce_eager else ()
     share = token_bytes / settings.count_weight_bytes(2)
     return profiler.Subject(settings.limits, graph_sizes, share)

@@ -79,8 +79,12 @@ class EngineConfig(Strict):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="Of the weights: auto (as stored), bfloat16, float16 or float32."
     )
-    activation_dtype: Literal["float32", "bfloat16"] = Field(
-        "float32", description="What a CPU multiplies: float32, or bfloat16 with AVX512-BF16."
+    activation_dtype: Literal["float32", "bfloat16", "fp8"] = Field(
+        "float32",
+        description="Round what is multiplied: to bfloat16 on a CPU, or to fp8 on a GPU.",
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="auto (the activations' type), or on a GPU fp8, which holds more."
     )
     quantization: Literal["none", "int8", "int4", "fp8"] = Field(
         "none", description="Quantize the target's weights at load: none, int8, int4 or fp8."
@@ -92,6 +96,10 @@ class EngineConfig(Strict):
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of each GPU's memory to use."
     )
+    batch_invariant: bool = Field(
+        False, description="One seed gives one text in any batch, on a GPU too."
+    )
+    enforce_eager: bool = Field(False, description="Run every step without CUDA graphs.")
 
     @model_validator(mode="before")
     @classmethod
@@ -111,6 +119,8 @@ class EngineConfig(Strict):
             raise ValueError("the proposer draft needs a speculative_model")
         if self.activation_dtype == "bfloat16" and self.dtype not in ("auto", "bfloat16"):
             raise ValueError(f"activation_dtype bfloat16 needs dtype bfloat16, not {self.dtype}")
+        if self.batch_invariant and self.acceptance == "rejection":
+            raise ValueError("batch_invariant needs the coupled acceptance rule")
         for small, large in [
             ("max_num_seqs", "max_num_batched_tokens"),
             ("max_model_len", "kv_cache_tokens"),

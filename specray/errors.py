@@ -24,6 +24,10 @@ class VocabularyError(ConfigError):
     """A draft model whose tokens are not the target's."""
 
 
+class WeightsDoNotFitError(ConfigError):
+    """A rank's share of the weights is larger than its device's free memory."""
+
+
 class InvalidRequestError(SpecrayError, ValueError):
     """A request that cannot be answered as it stands."""
 

@@ -59,6 +59,8 @@ class LLM:
             )
             client = DraftModelClient(limits.max_model_len, limits.block_size)
             client.attach(0, drafter)
+        for runner in filter(None, (target, draft)):
+            assembly.warn_of_fallbacks(runner.settings, runner.checks.fallbacks)
         self._engine = assembly.build_engine(resolved, executor, reports[0], size, costs, client)
 
     def generate(

@@ -52,12 +52,11 @@ def resolve_with(
     num_replicas: int = 1,
 ) -> tuple[ResolvedConfig, TokenizerT]:
     """Where `fetch_tokenizer` gives None, the config alone is checked."""
-    if config.device == "cuda" and not has_gpu:
-        raise ConfigError("device is cuda, but there is no GPU; use --device cpu")
-    device = "cuda" if has_gpu and config.device != "cpu" else "cpu"
+    device = choose_device(config, has_gpu)
     source = hub.pin(config.model, config.revision, config.download_dir)
     spec = _read_model(source)
     _check_settings(config, spec, num_ranks)
+    _check_arithmetic(config, spec)
     if config.tokenizer and config.tokenizer != config.model:
         spec = replace(spec, tokenizer=hub.pin(config.tokenizer, None, config.download_dir))
     tokenizer = fetch_tokenizer(spec.tokenizer or source, source)
@@ -79,6 +78,10 @@ def resolve_with(
         rejection=config.acceptance == "rejection",
         quantization=None if config.quantization == "none" else config.quantization,
         activation_dtype=config.activation_dtype,
+        kv_cache_dtype=config.kv_cache_dtype,
+        batch_invariant=config.batch_invariant,
+        enforce_eager=config.enforce_eager,
+        checks_at_start=device == "cuda",
     )
     proposers, drafter = _choose_proposers(config, target.model)
     draft = None
@@ -100,6 +103,16 @@ def resolve_with(
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
     return ResolvedConfig(target, draft, speculation, *sizes, max_step_s), tokenizer
+
+
+def choose_device(config: EngineConfig, has_gpu: bool) -> str:
+    if config.device == "cuda" and not has_gpu:
+        raise ConfigError("device is cuda, but there is no GPU; use --device cpu")
+    device = "cuda" if has_gpu and config.device != "cpu" else "cpu"
+    for name in ("activation_dtype", "kv_cache_dtype"):
+        if device == "cpu" and getattr(config, name) == "fp8":
+            raise ConfigError(f"{name} is fp8, which needs a GPU")
+    return device
 
 
 def count_most_ranks(spec: ModelSpec) -> int:
@@ -127,6 +140,18 @@ def _check_settings(config: EngineConfig, spec: ModelSpec, num_ranks: int) -> No
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but {spec.name} handles at most "
             f"{spec.max_positions} tokens"
+        )
+
+
+def _check_arithmetic(config: EngineConfig, spec: ModelSpec) -> None:
+    if not spec.is_native and (config.batch_invariant or config.kv_cache_dtype == "fp8"):
+        setting = "batch_invariant" if config.batch_invariant else "kv_cache_dtype fp8"
+        raise ConfigError(f"{spec.name} runs through transformers, which rules out {setting}")
+    stored = [storage.format for storage in spec.scheme.storages] if spec.scheme else []
+    if config.activation_dtype == "fp8" and "fp8" not in (config.quantization, *stored):
+        raise ConfigError(
+            f"activation_dtype fp8 needs FP8 weights, which {spec.name} does not have; "
+            "add --quantization fp8"
         )
 
 
@@ -206,4 +231,6 @@ def _resolve_draft(config: EngineConfig, target: WorkerSettings, spec: ModelSpec
         dtype=_choose_dtype(config, target.device, spec),
         max_model_len=min(target.max_model_len, spec.max_positions),
         quantization=_draft_quantization(config, target.device, spec.num_parameters),
+        kv_cache_dtype=target.kv_cache_dtype if spec.is_native else "auto",
+        batch_invariant=False,  # the text does not depend on the drafts
     )

@@ -10,6 +10,7 @@ from specray.cli.bench import bench
 from specray.cli.chat import chat
 from specray.cli.drain import drain
 from specray.cli.inspect import inspect
+from specray.cli.selftest import selftest
 from specray.cli.serve import serve
 from specray.cli.train_head import train_head
 from specray.errors import ConfigError, SpecrayError
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(inspect)
+app.command()(selftest)
 app.command()(chat)
 app.command()(advise)
 app.command()(bench)

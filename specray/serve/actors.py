@@ -9,11 +9,13 @@ import logging
 import os
 import threading
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
+from specray.assembly import warn_of_fallbacks
 from specray.errors import SpecrayError
 from specray.protocol.caches import MemoryReport
 from specray.protocol.plans import DraftPlan, Plan
@@ -59,6 +61,10 @@ class _Worker:
     def measure(self) -> MemoryReport:
         self._select_gpu()
         return self._runner.measure()
+
+    def fallbacks(self) -> list[str]:
+        """What failed its check at start-up. All ranks have the same list."""
+        return self._runner.checks.fallbacks
 
     def _select_gpu(self) -> None:
         """Sets the calling thread's device. The node's other GPUs stay visible, for NCCL."""
@@ -171,6 +177,12 @@ class WorkerHandle:
     actor: Any
     process: Process | None = None
     state: str = "starting"
+    fallbacks: Sequence[str] = ()
+
+    async def read_fallbacks(self, settings: WorkerSettings) -> None:
+        """Once it listens."""
+        self.fallbacks = await self.actor.fallbacks.remote()
+        warn_of_fallbacks(settings, self.fallbacks)
 
 
 def spawn(worker: type, options: dict[str, Any], settings: WorkerSettings) -> Any:

@@ -46,6 +46,7 @@ class DrafterSupervisor:
             size = size_drafter_caches(own, everyone, self._settings.limits, max_tokens)
             self._num_blocks = size.num_blocks
         endpoint = await self.worker.actor.listen.remote(self._num_blocks)
+        await self.worker.read_fallbacks(self._settings)
         connect = partial(Channel[DraftPlan, Result], [endpoint], Result, _SEND_TIMEOUT_S)
         self.channel = channel = await asyncio.to_thread(connect)
         return channel

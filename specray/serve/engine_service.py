@@ -30,6 +30,10 @@ class Workers(Protocol):
     @property
     def num_drafter_restarts(self) -> int: ...
 
+    @property
+    def fallbacks(self) -> list[str]:
+        """A line for each kernel, graph or collective that failed its check at start-up."""
+
     def processes(self) -> list[ProcessStatus]:
         """All of the replica's, the Router first."""
 
@@ -89,6 +93,7 @@ class EngineService:
             "kv_cache_tokens_used": round(scheduler.cache.usage * scheduler.num_cache_tokens),
             "proposers": list(self._proposers),
             "resting": self._engine.speculator.explain_resting(),
+            "fallbacks": self._workers.fallbacks,
             "costs": self._engine.speculator.describe_costs(),
             "target_passes": totals.num_passes,
             "verify_s": totals.verify_s,

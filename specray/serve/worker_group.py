@@ -56,6 +56,11 @@ class WorkerGroup:
     def num_drafter_restarts(self) -> int:
         return sum(supervisor.num_restarts for supervisor in self.supervisors)
 
+    @property
+    def fallbacks(self) -> list[str]:
+        lines = (f"{each.role}: {line}" for each in self.workers for line in each.fallbacks)
+        return list(dict.fromkeys(lines))
+
     def processes(self) -> list[ProcessStatus]:
         statuses = [ProcessStatus("router", *Process.current(), "ready")]
         for worker in self.workers:
@@ -72,6 +77,7 @@ class WorkerGroup:
         own, others = reports[: len(ranks)], reports[len(ranks) :]
         size = resolved.size_caches(own, others)
         endpoints = await asyncio.gather(*(r.actor.listen.remote(size.num_blocks) for r in ranks))
+        await ranks[0].read_fallbacks(resolved.target)
         self._target: Channel[Plan, Result] = Channel(endpoints, Result)
         for supervisor, report in zip(present, others, strict=True):
             await supervisor.connect(report, reports, size.num_tokens)

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from specray.models.specs.gqa import GqaSpec, RopeSpec
 from specray.models.specs.mlps import DenseSpec, MoeSpec
 from specray.models.specs.model import LayerSpec, ModelSpec
 from specray.worker.drafters.heads import build_head
+from specray.worker.loading import choose_ops, prepare_runner
 from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
 from specray_kernels import Ops
@@ -44,10 +46,15 @@ def llama(
     )
 
 
+SMOLLM_135M = llama("SmolLM2-135M", 30, 576, 1536, 9, 3, vocab=49_152)
 LLAMA_1B = llama("Llama-3.2-1B", 16, 2048, 8192, 32, 8)
 LLAMA_8B = llama("Llama-3-8B", 32, 4096, 14336, 32, 8)
 LLAMA_70B = llama("Llama-3-70B", 80, 8192, 28672, 64, 8)
 TINY = llama("tiny", 2, 64, 96, 4, 2, vocab=250)
+
+
+def attention_of(base: ModelSpec) -> GqaSpec:
+    return cast(GqaSpec, base.layers[0].mixer)
 
 
 def vary(
@@ -58,10 +65,10 @@ def vary(
     `windows` gives it one layer for each entry, with that sliding window, or none for 0. With
     `mtp`, its head is `MtpSpec("", None, variant, 0)`.
     """
-    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    attention, mlp = attention_of(spec), spec.layers[0].mlp
     if experts:
         mlp = MoeSpec(8, 2, spec.hidden_size, renormalize=True, scoring="sigmoid", num_groups=2)
-    windows = windows or [layer.mixer.window for layer in spec.layers]
+    windows = windows or [cast(GqaSpec, layer.mixer).window for layer in spec.layers]
     layers = tuple(LayerSpec(replace(attention, window=window), mlp) for window in windows)
     spec = replace(spec, family="glm4_moe" if experts or mtp else spec.family, layers=layers)
     return replace(spec, mtp_prefixes=("mtp.",), mtp_layer=layers[-1]) if mtp else spec
@@ -97,26 +104,40 @@ class RandomWeights(Weights):
         pass
 
 
+def make_settings(spec: ModelSpec, device: str, **changes: Any) -> WorkerSettings:
+    settings = WorkerSettings(
+        model=spec,
+        device=device,
+        dtype="auto",
+        block_size=16,
+        max_model_len=2048,
+        max_num_seqs=64,
+        max_num_batched_tokens=512,
+        memory_fraction=0.9,
+        rejection=False,
+    )
+    return replace(settings, **changes)
+
+
 def make_runner(
-    spec: ModelSpec, ops: Ops, group: Group | None = None, drift: float = 0.0, **changes: object
+    spec: ModelSpec, ops: Ops, group: Group | None = None, drift: float = 0.0, **changes: Any
 ) -> Runner:
     """Not yet allocated. `changes` are fields of WorkerSettings."""
-    defaults = {
-        "model": spec,
-        "device": ops.device.type,
-        "dtype": "auto",
-        "block_size": 16,
-        "max_model_len": 2048,
-        "max_num_seqs": 64,
-        "max_num_batched_tokens": 512,
-        "memory_fraction": 0.9,
-        "rejection": False,
-    }
-    settings = WorkerSettings(**defaults | changes)
+    settings = make_settings(spec, ops.device.type, **changes)
+    return _build_runner(settings, ops, group or Group(), drift)
+
+
+def load_random_runner(settings: WorkerSettings, group: Group, num_threads: int) -> Runner:
+    """As `load_runner`, with the kernels and the checks that the settings ask for."""
+    ops = choose_ops(settings, getattr(torch, settings.dtype), num_threads)
+    return prepare_runner(_build_runner(settings, ops, group))
+
+
+def _build_runner(settings: WorkerSettings, ops: Ops, group: Group, drift: float = 0.0) -> Runner:
     dtype = ops.activation_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     weights = RandomWeights(ops.device, dtype, drift)
     max_len, head = settings.max_model_len, None
-    model = build_model(spec, weights, ops, group or Group(), max_len, settings.quantization)
+    model = build_model(settings.model, weights, ops, group, max_len, settings.quantization)
     if settings.head:
         head = build_head(settings.head, weights, model, max_len, settings.head_quantization)
     return Runner(model, settings, head)

@@ -1,14 +1,15 @@
-"""Specs of the newer families, made without a config: at published sizes, at about 1B, and tiny."""
+"""Specs of the newer families, made without a config: from published sizes down to tiny ones."""
 
 from dataclasses import replace
+from typing import cast
 
-from specray.synthetic.models import TINY, llama, make_rope
 from specray.models.specs.delta_net import DeltaNetSpec
 from specray.models.specs.gemma import GemmaSpec
 from specray.models.specs.gqa import SharedKvSpec
 from specray.models.specs.mla import IndexerSpec, MlaSpec
 from specray.models.specs.mlps import DenseSpec, MoeSpec
 from specray.models.specs.model import LayerSpec, ModelSpec
+from specray.synthetic.models import TINY, attention_of, llama, make_rope
 
 
 def with_experts(base: ModelSpec, moe: MoeSpec, family: str | None = None) -> ModelSpec:
@@ -19,7 +20,7 @@ def with_experts(base: ModelSpec, moe: MoeSpec, family: str | None = None) -> Mo
 def with_delta_nets(base: ModelSpec, net: DeltaNetSpec, head_dim: int) -> ModelSpec:
     """A Qwen3.5. Its last layer is attention, and so is every fourth before that."""
     attention = replace(
-        base.layers[0].mixer,
+        attention_of(base),
         head_dim=head_dim,
         rope=make_rope(head_dim // 4),
         qk_norm=True,
@@ -41,7 +42,7 @@ def with_latents(
 
 
 def as_gpt_oss(base: ModelSpec, num_experts: int, head_dim: int, window: int) -> ModelSpec:
-    attention = replace(base.layers[0].mixer, head_dim=head_dim, rope=make_rope(head_dim))
+    attention = replace(attention_of(base), head_dim=head_dim, rope=make_rope(head_dim))
     attention = replace(attention, sinks=True, qkv_bias=True, output_bias=True)
     moe = MoeSpec(num_experts, 4, base.hidden_size, True, activation="gpt_oss")
     layers = tuple(LayerSpec(replace(attention, window=each), moe) for each in (window, 0))
@@ -50,10 +51,10 @@ def as_gpt_oss(base: ModelSpec, num_experts: int, head_dim: int, window: int) ->
 
 def as_gemma4(base: ModelSpec, head_dim: int, window: int) -> ModelSpec:
     """A layer with a window, one without, and one that shares the latter's KV."""
-    mlp = replace(base.layers[0].mlp, activation="gelu_tanh")
+    mlp = replace(cast(DenseSpec, base.layers[0].mlp), activation="gelu_tanh")
     sliding, full = (
         replace(
-            base.layers[0].mixer, head_dim=dim, rope=make_rope(dim), qk_norm=True, value_norm=True
+            attention_of(base), head_dim=dim, rope=make_rope(dim), qk_norm=True, value_norm=True
         )
         for dim in (head_dim, 2 * head_dim)
     )
@@ -96,4 +97,19 @@ TINY_KINDS = {
     ),
     "gpt-oss": as_gpt_oss(TINY, 6, 16, 5),
     "gemma": as_gemma4(TINY, 16, 5),
+}
+
+# The same with the published sizes of heads, which choose a GPU's tiles, and heads for 16 ranks.
+SMALL = llama("small", 2, 2048, 4096, 16, 4, vocab=32_003)
+SMALL_KINDS = {
+    "delta net": with_delta_nets(SMALL, DeltaNetSpec(16, 32, 128, 128, 4), 256),
+    "sparse latent attention": with_latents(
+        with_experts(
+            SMALL, MoeSpec(16, 4, 2048, True, "sigmoid", "silu", DenseSpec(2048), 2.5, 4, 2)
+        ),
+        512,
+        indexer=IndexerSpec(64, 128, 128, False),
+    ),
+    "gpt-oss": as_gpt_oss(SMALL, 8, 64, 128),
+    "gemma": as_gemma4(SMALL, 256, 128),
 }

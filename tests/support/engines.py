@@ -29,6 +29,7 @@ class LocalWorkers:
         given = config.model_dump(include=set(EngineConfig.model_fields), exclude_unset=True)
         self.llm = LLM(**given)
         self.engine = self.llm._engine
+        self.fallbacks = [f"target: {line}" for line in self.llm._target.runner.checks.fallbacks]
         self.frontend = self.llm._frontend
         source = self.engine.speculator.model
         self.draft_model = source and source.client

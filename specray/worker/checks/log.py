@@ -35,5 +35,12 @@ class CheckLog:
         return failures
 
 
+def describe_failure(error: BaseException) -> str:
+    """As a `Check.problem`. Triton's errors quote a kernel's source, and end with the cause."""
+    lines = str(error).strip().splitlines() or [""]
+    cause = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
+    return f"raised {type(error).__name__}: {cause.strip()[:200]}"
+
+
 def _severity(check: Check) -> tuple[bool, float]:
     return bool(check.problem), check.error or 0.0
