@@ -43,6 +43,11 @@ class Request:
         return len(self.token_ids) - len(self.job.prompt_ids)
 
     @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs the logits of each token that it has left to compute."""
+        return self.job.sampling.prompt_logprobs and not self.num_generated
+
+    @property
     def max_draft_len(self) -> int:
         """The step adds a token of the target's own, which has to fit too."""
         return self.max_len - len(self.token_ids) - self.num_placeholders - 1

@@ -32,6 +32,8 @@ class Scheduler:
         self.released: list[int] = []  # seq_ids that the ranks still hold
         self.num_preemptions = 0
         self._num_draft_slots = num_draft_slots
+        self._num_logit_rows = size.num_logit_rows or 2 * limits.max_num_batched_tokens  # or ample
+        self._num_spare_rows = 0  # of this step's logits, beyond one for each request
         self._seq_ids = itertools.count()
         self._admitted: list[Admission] = []
 
@@ -78,7 +80,12 @@ class Scheduler:
         """
         budget = self.limits.max_num_batched_tokens - len(decoding)
         has_prompts = self.prefills.running or (self.prefills and self.may_admit)
-        for_drafts = left = budget // 2 if has_prompts else budget
+        num_requests = self.limits.max_num_seqs if has_prompts else len(decoding)
+        spare_rows = self._num_logit_rows - num_requests
+        has_scored = any(each.request.scores_prompt for each in self.prefills.running)
+        # Drafts leave half of the tokens to prompts, and half of the logits to scored ones.
+        left = budget // 2 if has_prompts else budget
+        for_drafts = left = min(left, spare_rows // 2 if has_scored else spare_rows)
         chunks, is_recurrent = [], self.cache.is_recurrent
         for request in decoding:
             length, draft = proposals.get(request, _NO_PROPOSAL)
@@ -95,6 +102,7 @@ class Scheduler:
             chunks.append(Chunk(request.seq_id, 1, True, length, draft if length else None))
         if has_prompts:
             budget -= for_drafts - left
+            self._num_spare_rows = spare_rows - (for_drafts - left)
             spare = self.limits.max_num_batched_tokens - most_tokens
             chunks += self._schedule_prompts(min(budget, max(1, budget - spare)))
         return chunks
@@ -197,6 +205,8 @@ class Scheduler:
     def _schedule_prompt(self, prefill: Prefill, budget: int, chunks: list[Chunk]) -> int:
         """Returns the number of tokens, which may be 0."""
         request, start = prefill.request, prefill.request.num_scheduled
+        if request.scores_prompt:
+            budget = min(budget, 1 + self._num_spare_rows)
         # Choices are forked before the last token, whose logits each needs for itself.
         end = min(start + budget, len(request.token_ids) - bool(prefill.siblings))
         end = min([end, *(point for point in request.blocks.snapshot_points if point > start)])
@@ -206,6 +216,7 @@ class Scheduler:
             samples = num_tokens == request.num_uncomputed
             request.num_scheduled += num_tokens
             request.num_placeholders += samples
+            self._num_spare_rows -= (num_tokens - 1) * request.scores_prompt
             chunks.append(Chunk(request.seq_id, num_tokens, samples))
             if samples:
                 self.prefills.remove(request)
@@ -216,8 +227,8 @@ class Scheduler:
         request = prefill.request
         if prefill.is_running or not self.may_admit:
             return prefill.is_running
-        needs_logits = request.job.sampling.prompt_logprobs and not request.num_generated
-        num_cached = self.cache.admit(request.blocks, request.token_ids, reuse=not needs_logits)
+        reuse = not request.scores_prompt
+        num_cached = self.cache.admit(request.blocks, request.token_ids, reuse=reuse)
         if num_cached is None:
             return False
         if not request.num_generated:

@@ -11,11 +11,19 @@ from specray.protocol.drafts import MAX_NODES
 
 _STATES_PER_SEQ = 3  # a request's own, and snapshots for the prefix cache
 _MIN_STATES = 2
+# A pass with more rows of logits is bound by compute, so longer drafts would gain little.
+_LOGIT_ROWS_PER_SEQ, _MIN_LOGIT_ROWS = 4, 256
 
 
 class CacheSize(NamedTuple):
     num_tokens: int  # that the requests of a batch can hold together
     num_blocks: dict[int, int]  # by group
+    num_logit_rows: int | None = None  # of a step, if the workers have reserved memory for them
+
+
+def count_logit_rows(num_seqs: int) -> int:
+    """The most that a pass may have on a GPU, where each takes 4 bytes for every token id."""
+    return max(_MIN_LOGIT_ROWS, _LOGIT_ROWS_PER_SEQ * num_seqs)
 
 
 def size_for(
@@ -37,7 +45,8 @@ def size_for(
             each = (group + 3 * MAX_NODES) // size + 2
             prompts = 2 * limits.max_num_batched_tokens // size
             counts[group] = min(num_blocks, limits.max_num_seqs * each + prompts)
-    return CacheSize(num_blocks * size, counts)
+    num_logit_rows = count_logit_rows(limits.max_num_seqs) if report.peak_bytes else None
+    return CacheSize(num_blocks * size, counts, num_logit_rows)
 
 
 def size_target_caches(
@@ -57,8 +66,8 @@ def size_target_caches(
     if missing > 0:
         raise ConfigError(
             f"{missing / 2**30:.2f} GiB of memory are missing for a KV cache of {least} tokens on "
-            f"{device}: lower --max-model-len or --kv-cache-tokens, or on GPUs raise "
-            "--gpu-memory-utilization or --tensor-parallel-size"
+            f"{device}: lower --max-model-len or --kv-cache-tokens, or on GPUs lower "
+            "--max-num-seqs, or raise --gpu-memory-utilization or --tensor-parallel-size"
         )
     return _fit(ranks, everyone, limits, least_blocks, -(-most // size))
 

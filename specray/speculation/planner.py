@@ -11,6 +11,7 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from specray.engine.sizing import count_logit_rows
 from specray.engine.speculator import Load
 from specray.speculation.costs import Costs
 
@@ -83,7 +84,8 @@ class Planner:
     def branches(self, lengths: Sequence[int], num_verified: int, load: Load) -> int:
         """How many outcomes per request a drafter can prepare for while the target verifies."""
         assert self.costs.draft
-        rows = len(lengths) * np.arange(1, MAX_BRANCHES + 1)
+        most = min(MAX_BRANCHES, count_logit_rows(len(lengths)) // len(lengths))
+        rows = len(lengths) * np.arange(1, most + 1)
         context = load.decoding_context * rows
         seconds = self.costs.draft(len(lengths) + num_verified, load.context)
         seconds = seconds + max(lengths) * self.costs.draft(rows, context)

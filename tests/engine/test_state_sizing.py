@@ -27,7 +27,7 @@ def report(free_mib, block_mib=1.0, state_mib=144, device="gpu"):
 )
 def test_states_get_what_the_paged_caches_leave(free_mib, least, most, num_blocks, num_states):
     size = size_target_caches([report(free_mib)], [], LIMITS, least, most)
-    assert size == (16 * num_blocks, {FULL_CONTEXT: num_blocks, RECURRENT: num_states})
+    assert size[:2] == (16 * num_blocks, {FULL_CONTEXT: num_blocks, RECURRENT: num_states})
 
 
 def test_a_context_is_refused_only_if_it_leaves_no_room_for_two_states():
