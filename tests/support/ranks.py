@@ -2,12 +2,12 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from specray import LLM
 from specray.models.parallel import Group
-from specray.worker.checks.collectives import check_collectives
 from specray.worker.loading import load_runner
 from specray.worker.target import Target
 
@@ -33,9 +33,8 @@ def sharded_llm(size, model, join=lambda group: group, checks_at_start=False, **
     alone = llm._target.runner
 
     def load(group):
-        runner = load_runner(alone.settings, join(group), 1)
-        if checks_at_start:
-            check_collectives(runner)
+        settings = replace(alone.settings, checks_at_start=checks_at_start)
+        runner = load_runner(settings, join(group), 1)
         runner.allocate(alone.num_blocks)
         return Target(runner)
 

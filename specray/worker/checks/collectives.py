@@ -12,6 +12,7 @@ from specray.errors import ConfigError
 from specray.models.collectives import GatherWay, SumWay, add_in_order
 from specray.models.parallel import Group
 from specray.protocol.checks import Check
+from specray.worker.checks.log import describe_failure
 
 if TYPE_CHECKING:
     from specray.worker.runner import Runner
@@ -95,7 +96,7 @@ def _run_trial(group: Group, name: str, trial: Trial) -> Check:
         if error > tolerance:
             problem = f"is wrong by {error:.2g} of the largest value"
     except Exception as raised:
-        problem = f"raised {type(raised).__name__}: {raised}".splitlines()[0]
+        problem = describe_failure(raised)
     try:
         digests = group.exchange("" if problem else digest)
     except RuntimeError as timeout:
