@@ -21,8 +21,13 @@ file_mounts:
 
 setup_commands: []  # the image has it all
 head_setup_commands: []
+# `ray up` and the autoscaler also run these on a node whose Ray is still running.
 head_start_ray_commands:
+  - ray stop
   # The head holds the Gateway, and no model.
-  - ray start --head --port=6379 --num-cpus=0 --num-gpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    ray start --head --port=6379 --num-cpus=0 --num-gpus=0 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
+  - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

@@ -5,7 +5,7 @@ metadata:
 spec:
   podSelector:
     matchLabels:
-      app.kubernetes.io/name: specray
+      app.kubernetes.io/part-of: specray
   policyTypes: [Ingress]
   ingress:
     - ports:  # anyone, at the serving ports
@@ -14,7 +14,7 @@ spec:
     - from:  # Ray, NCCL and the step channels, among the cluster's own pods
         - podSelector:
             matchLabels:
-              app.kubernetes.io/name: specray
+              app.kubernetes.io/part-of: specray
     - from:  # the operator, which deploys through Ray's API server
         - namespaceSelector: {}
           podSelector:

@@ -5,7 +5,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: specray
+      app.kubernetes.io/part-of: specray
       ray.io/node-type: head  # its page has all replicas, so other pods' would count them twice
   podMetricsEndpoints:
     - port: serve

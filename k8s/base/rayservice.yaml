@@ -24,10 +24,12 @@ spec:
       serviceType: ClusterIP
       rayStartParams:
         num-cpus: "0"  # the head holds the Gateway, and no model
+        num-gpus: "0"  # a pod that asks for none may still see its node's
       template:
         metadata: &metadata
           labels:
-            app.kubernetes.io/name: specray
+            # Not app.kubernetes.io/name: the head's Service selects KubeRay's own value of that.
+            app.kubernetes.io/part-of: specray
         spec:
           terminationGracePeriodSeconds: 330
           securityContext: &non-root
@@ -53,6 +55,12 @@ spec:
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: specray-keys, key: hf-token, optional: true}
+                # A folder for each node: on NFS, nodes that compile the same kernel break each
+                # other's open files.
+                - name: NODE_NAME
+                  valueFrom:
+                    fieldRef: {fieldPath: spec.nodeName}
+                - {name: TRITON_CACHE_DIR, value: /models/triton/$(NODE_NAME)}
               resources:
                 requests: {cpu: "4", memory: 8Gi}
                 limits: {memory: 8Gi}
