@@ -12,6 +12,7 @@ from specray.errors import ConfigError
 from specray.resolve import resolve
 from specray.resolved import ResolvedConfig
 from specray.serve.gateway import Gateway, GatewaySettings
+from specray.serve.node_labels import live_nodes
 from specray.serve.placement import NOMINAL_CPUS, Placement
 from specray.serve.ray_compat import HEAD_NODE_RESOURCE
 from specray.serve.router import Router
@@ -51,17 +52,18 @@ def bind(
     placement = Placement.plan(
         config, resolved.target.device == "cuda", bool(resolved.draft), cluster
     )
+    nodes, num_replicas = live_nodes(), config.num_replicas
     if cluster and not config.wait_for_nodes:
-        placement.check(cluster)
-    bundles, labels = placement.bundles(), placement.target_labels
-    selectors: Any = [labels] * len(bundles) if labels else None
+        placement.check(cluster, nodes)
+        num_replicas = config.max_replicas or num_replicas  # these nodes must hold all of them
+    placement = placement.separated(nodes, num_replicas)
     common: dict[str, Any] = _COMMON | {"graceful_shutdown_timeout_s": config.drain_timeout_s}
     router: Any = serve.deployment(
         Router,
         ray_actor_options={"num_cpus": NOMINAL_CPUS},
-        placement_group_bundles=bundles,
+        placement_group_bundles=placement.bundles(),
         placement_group_strategy="PACK",
-        placement_group_bundle_label_selector=selectors,
+        placement_group_bundle_label_selector=placement.selectors(),
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),  # type: ignore[arg-type]
         health_check_timeout_s=config.hang_timeout_s,
         **_scaling(config, resolved.target.max_num_seqs),

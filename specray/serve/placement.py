@@ -1,8 +1,8 @@
 """What each process asks of Ray, and whether the cluster has it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -10,6 +10,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from specray.config import ServeConfig
 from specray.errors import ConfigError
+from specray.serve.node_labels import (
+    FOR_DRAFTERS,
+    NOT_FOR_DRAFTERS,
+    Node,
+    Selector,
+    count_places,
+    exclusions,
+)
 
 # What a process reserves without `cpus_per_worker`. It is small, since they then share all cores.
 NOMINAL_CPUS = 0.05
@@ -27,8 +35,9 @@ class Placement:
     on_gpus: bool
     drafters_share: bool  # each drafter is on a rank's GPU, so within its bundle
     draft_ahead: bool | None  # None leaves it to where the workers land
-    target_labels: dict[str, str]
-    draft_labels: dict[str, str]
+    target_labels: Selector
+    draft_labels: Selector
+    rank_exclusion: Selector = field(default_factory=dict)  # keeps ranks off the drafters' nodes
 
     @classmethod
     def plan(
@@ -47,7 +56,7 @@ class Placement:
             on_gpus,
             on_gpus and share,
             config.draft_ahead,
-            config.target_labels,
+            NOT_FOR_DRAFTERS | config.target_labels,
             config.draft_labels,
         )
 
@@ -55,7 +64,31 @@ class Placement:
         ranks = [self._resources(1 + self._num_drafters_on(rank)) for rank in range(self.num_ranks)]
         return [{"CPU": NOMINAL_CPUS}, *ranks]
 
-    def check(self, cluster: Mapping[str, float]) -> None:
+    def selectors(self) -> list[Selector]:
+        """One for each bundle."""
+        return [self.target_labels, *[self.rank_exclusion | self.target_labels] * self.num_ranks]
+
+    def separated(self, nodes: Sequence[Node], num_replicas: int) -> "Placement":
+        """Keeps ranks and drafters off each other's nodes, if that leaves room for `num_replicas`.
+
+        Only the present nodes can show that, since `draft_labels` may match all that are to come.
+        A placement group's selector is binding: Ray has no way to state a preference.
+        """
+        if self.drafters_share or not self.num_drafters:
+            return self
+        if not self.draft_labels:
+            num_places = count_places(nodes, FOR_DRAFTERS, self._resources(1))
+            fit = num_places >= num_replicas * self.num_drafters
+            return replace(self, draft_labels=FOR_DRAFTERS) if fit else self
+        options = (
+            replace(self, rank_exclusion=exclusion)
+            for exclusion in exclusions(self.draft_labels)
+            if exclusion.keys().isdisjoint(self.target_labels)
+        )
+        best = max(options, key=lambda each: each._count_rank_places(nodes), default=self)
+        return best if best._count_rank_places(nodes) >= num_replicas * self.num_ranks else self
+
+    def check(self, cluster: Mapping[str, float], nodes: Sequence[Node]) -> None:
         """Raises if the cluster is too small, since Ray would wait for resources in silence."""
         outside = 0 if self.drafters_share else self.num_drafters
         replica = self.bundles() + [self._resources(1)] * outside
@@ -68,6 +101,13 @@ class Placement:
                     f"{present:g}: {needed - present:g} missing. If nodes are to come, set "
                     "wait_for_nodes"
                 )
+        num_ranks = self.num_replicas * self.num_ranks
+        if (num_places := self._count_rank_places(nodes)) < num_ranks:
+            raise ConfigError(
+                f"{num_ranks} rank(s) need {self.bundles()[-1]} each, but the nodes that match "
+                f"{self.target_labels} have room for {num_places}. If nodes are to come, set "
+                "wait_for_nodes"
+            )
 
     def drafts_ahead(self, on_own_nodes: bool) -> bool:
         """Where drafter and target share compute, drafting ahead would only slow the target."""
@@ -88,6 +128,10 @@ class Placement:
         return self._options(
             math.floor(50 / self._num_drafters_on(rank)) / 100, self._in_bundle(rank)
         )
+
+    def _count_rank_places(self, nodes: Sequence[Node]) -> int:
+        """By the last rank's bundle, which is the smallest."""
+        return count_places(nodes, self.selectors()[-1], self.bundles()[-1])
 
     def _num_drafters_on(self, rank: int) -> int:
         return len(range(rank, self.num_drafters, self.num_ranks)) if self.drafters_share else 0

@@ -4,6 +4,7 @@ from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.serve.actors import gpu_index
 from specray.serve.app import resolve_for_serving
+from specray.serve.node_labels import Node
 from specray.serve.placement import Placement
 
 
@@ -11,7 +12,7 @@ def plan(num_gpus, **settings):
     cluster = {"GPU": num_gpus, "CPU": 16}
     has_drafters = "model" not in settings and settings.get("proposers") != "lookup"
     placement = Placement.plan(ServeConfig(**settings), num_gpus > 0, has_drafters, cluster)
-    placement.check(cluster)
+    placement.check(cluster, [Node({}, cluster)])
     return placement
 
 
