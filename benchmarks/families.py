@@ -8,16 +8,17 @@ weights that a token needs, at the best rate that a sum or one large product rea
 """
 
 import argparse
-import gc
 from statistics import median
 
 import torch
 
-from benchmarks.steps import bytes_per_step, load, measure_bandwidth, seconds, time_target
+from benchmarks.steps import MAX_LEN, load
 from specray.models.specs.mlps import MoeSpec
 from specray.protocol.jobs import Sampling
+from specray.selftest.timing import count_step_bytes, measure_bandwidth, seconds, time_steps
 from specray.synthetic.models import LLAMA_1B
 from specray.synthetic.shapes import ABOUT_1B
+from specray.worker.checks.requests import Requests
 from specray_kernels import Matrix, Ops, select_ops
 
 REPEATS = 8
@@ -43,17 +44,16 @@ def main() -> None:
     num_rows = (1 << (31 if device.type == "cuda" else 29)) // WIDTH
     matrix = ops.pack(torch.randn(WIDTH, dtype=torch.bfloat16, device=device).repeat(num_rows, 1))
     for spec in [LLAMA_1B, *ABOUT_1B]:
-        runner, results = load(spec, device, 1), []
+        requests, results = Requests(load(spec, device.type), 1, MAX_LEN), []
         # A dense model accepts the whole draft, which a recurrent state must then replay.
         # Experts get unequal tokens, since equal ones would share their experts.
         sampling = Sampling(logit_bias=((1, 100.0),))
         draft_ids = [1, 2, 3, 4] if isinstance(spec.layers[0].mlp, MoeSpec) else [1] * 4
         for _ in range(rounds):
-            floor = bytes_per_step(spec) / measure_best_bandwidth(ops, matrix)
-            plain, verify = time_target(runner, 1, sampling, draft_ids, REPEATS)
+            floor = count_step_bytes(requests.runner.settings) / measure_best_bandwidth(ops, matrix)
+            plain, verify = time_steps(requests, 1, sampling, draft_ids, REPEATS)
             results.append((plain * 1e3, floor / plain, verify / plain))
-        del runner
-        gc.collect()
+        del requests
         plain_ms, shares, verifies = map(describe, zip(*results, strict=True))
         print(
             f"{spec.name:17} {spec.num_parameters / 1e9:.2f}B: plain {plain_ms} ms, "

@@ -16,7 +16,7 @@ from itertools import cycle, islice
 
 import torch
 
-from benchmarks.steps import measure_bandwidth
+from specray.selftest.timing import measure_bandwidth
 from specray_kernels import KernelOptions, Matrix, Ops, select_ops
 from specray_kernels.quantized import choose_grouping, quantize
 

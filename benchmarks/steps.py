@@ -1,87 +1,75 @@
-"""Times single steps of a runner with random weights, and the memory's floor under them.
+"""Times single steps of models with random weights in bfloat16."""
 
-A step is timed whole: planning its input, the pass, sampling, and the wait at its end.
-"""
-
-import time
+import gc
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from statistics import median
+from typing import Any
 
 import torch
 
-from specray.models.specs.mlps import MoeSpec
+from specray.models.parallel import Group
 from specray.models.specs.model import ModelSpec
-from specray.protocol.caches import RECURRENT
-from specray.protocol.drafts import Draft
+from specray.protocol.drafts import DraftOrder
 from specray.protocol.jobs import Sampling
-from specray.protocol.plans import Admission, BlockUpdate, Chunk, Plan
-from specray.synthetic.models import make_runner
+from specray.protocol.plans import Admission, DraftPlan
+from specray.selftest.timing import seconds, time_steps
+from specray.synthetic.models import load_random_runner, make_settings
+from specray.worker.checks.requests import Requests
+from specray.worker.drafters.draft_model import DraftModel
+from specray.worker.resources import usable_cores
 from specray.worker.runner import Runner
-from specray.worker.target import Target
-from specray_kernels import select_ops
 
 CONTEXT = 256
 MAX_LEN = 2 * CONTEXT  # the context grows while steps are timed
-BLOCKS_EACH = MAX_LEN // 16
-_NUM_WARM_UPS = 3
+K = 4
+DRAFT_IDS = [1] * K
 
 
-def seconds(step: Callable[[], object], repeats: int) -> float:
-    """The median, for a step that ends by waiting for the device."""
-    times = []
-    for _ in range(_NUM_WARM_UPS + repeats):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return median(times[_NUM_WARM_UPS:])
+def load(spec: ModelSpec, device: str, group: Group | None = None, **changes: Any) -> Runner:
+    """Not yet allocated. `changes` are fields of WorkerSettings."""
+    free_memory()
+    group = group or Group()
+    settings = make_settings(spec, device, dtype="bfloat16", **changes)
+    return load_random_runner(settings, group, max(1, usable_cores() // group.size))
 
 
-def measure_bandwidth(device: torch.device, num_bytes: int, repeats: int) -> float:
-    memory = torch.ones(num_bytes // 4, device=device)
-    return num_bytes / seconds(lambda: memory.sum().item(), repeats)
+def free_memory() -> None:
+    gc.collect()  # a runner is in a cycle of references
+    torch.cuda.empty_cache()
 
 
-def bytes_per_step(spec: ModelSpec) -> int:
-    """The 16-bit weights that one token needs: its own experts, and no input embeddings."""
-    layers = tuple(
-        replace(x, mlp=replace(x.mlp, num_experts=x.mlp.top_k)) if isinstance(x.mlp, MoeSpec) else x
-        for x in spec.layers
+def time_prompt(requests: Requests, length: int, repeats: int) -> float:
+    """From its admission to its first token."""
+
+    def read() -> None:
+        requests.admit(0, [1] * length, Sampling())
+        requests.read_prompt(0)
+
+    return seconds(read, repeats)
+
+
+def time_drafter(drafter: DraftModel, size: int, sampling: Sampling, repeats: int) -> float:
+    """One of a draft's K passes."""
+    for i in range(size):
+        admission = Admission(i, [i] * CONTEXT, CONTEXT, sampling._replace(seed=i), MAX_LEN)
+        drafter.execute(DraftPlan([], [admission], [], [DraftOrder(i, 0)]))
+    plan = DraftPlan(
+        [], [], [(i, []) for i in range(size)], [DraftOrder(i, K) for i in range(size)]
     )
-    return 2 * replace(spec, layers=layers, tied_embeddings=True).num_parameters
+    time_s = seconds(lambda: drafter.execute(plan), repeats) / K
+    drafter.execute(DraftPlan(released=range(size)))
+    return time_s
 
 
-def load(spec: ModelSpec, device: torch.device, num_requests: int) -> Runner:
-    runner = make_runner(spec, select_ops(device, torch.bfloat16, 2), dtype="bfloat16")
-    runner.allocate({x: num_requests * _count_blocks(x) for x in runner.caches.groups})
-    return runner
-
-
-def admissions(size: int, sampling: Sampling) -> list[Admission]:
-    return [
-        Admission(i, [i] * CONTEXT, CONTEXT, sampling._replace(seed=i), MAX_LEN)
-        for i in range(size)
-    ]
-
-
-def time_target(
-    runner: Runner, size: int, sampling: Sampling, draft_ids: Sequence[int], repeats: int
-) -> tuple[float, float]:
-    """A plain step of `size` requests, and one that verifies these tokens for each."""
-    target, sequences = Target(runner), runner.table.sequences
-    for i, admission in enumerate(admissions(size, sampling)):
-        counts = {group: _count_blocks(group) for group in runner.caches.groups}
-        blocks = [BlockUpdate(i, x, 0, [*range(i * n, (i + 1) * n)]) for x, n in counts.items()]
-        target.execute(Plan([], [admission], blocks, chunks=[Chunk(i, CONTEXT, True)]))
-
-    def step(nodes: list[int]) -> None:
-        drafts = [Draft(i, len(sequences[i].token_ids), nodes) for i in range(size)]
-        target.execute(Plan(chunks=[Chunk(d.seq_id, 1, True, len(nodes), d) for d in drafts]))
-
-    times = seconds(lambda: step([]), repeats), seconds(lambda: step([*draft_ids]), repeats)
-    target.execute(Plan(released=range(size)))
-    return times
-
-
-def _count_blocks(group: int) -> int:
-    return 1 if group == RECURRENT else BLOCKS_EACH
+def time_rank(
+    load_shard: Callable[[Group], Runner],
+    sizes: Sequence[int],
+    repeats: int,
+    group: Group,
+    send: Callable[[tuple[int, float, float]], None],
+) -> None:
+    """For `run_on_devices`. The first rank sends each batch size, with its `time_steps`."""
+    requests = Requests(load_shard(group), max(sizes), MAX_LEN)
+    for size in sizes:
+        times = time_steps(requests, size, Sampling(), DRAFT_IDS, repeats)
+        if not group.rank:
+            send((size, *times))

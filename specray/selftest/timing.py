@@ -12,6 +12,7 @@ import torch
 
 from specray.models.specs.mlps import MoeSpec
 from specray.protocol.jobs import Sampling
+from specray.protocol.plans import Plan
 from specray.worker.checks.requests import Requests
 from specray.worker.settings import WorkerSettings
 
@@ -63,4 +64,6 @@ def time_steps(
     def step(nodes: Sequence[int]) -> None:
         requests.step([requests.decode(seq_id, nodes) for seq_id in range(size)])
 
-    return seconds(lambda: step(()), repeats), seconds(lambda: step(draft_ids), repeats)
+    times = seconds(lambda: step(()), repeats), seconds(lambda: step(draft_ids), repeats)
+    requests.execute(Plan(released=range(size)))
+    return times
