@@ -14,10 +14,13 @@ from specray.worker.target import Target
 
 def on_ranks(size, work):
     """[work(group) for each rank]"""
-    store = dist.HashStore()
+    # A group that is freed closes its sockets, from which a slower rank may still be reading.
+    store, groups = dist.HashStore(), []
 
     def run(rank):
-        return work(Group.connect(store, rank, size, "127.0.0.1", "gloo") if size > 1 else Group())
+        group = Group.connect(store, rank, size, "127.0.0.1", "gloo") if size > 1 else Group()
+        groups.append(group)
+        return work(group)
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
