@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from specray_kernels import noise
 from specray_kernels.reference import ReferenceOps
+from tests.support.backends import OnDevice, triton_ops
 
 REFERENCE = ReferenceOps()
 # temperature, top_k, top_p, min_p
@@ -51,6 +52,109 @@ def test_the_reference_keeps_what_transformers_keeps():
 @pytest.mark.parametrize("width", [1003, 5003])
 def test_truncation_keeps_what_the_reference_keeps(ops, width):
     assert torch.equal(truncated(ops, width)[1], truncated(REFERENCE, width)[1])
+
+
+@pytest.fixture
+def gpu_ops(device):
+    return OnDevice(triton_ops(device))
+
+
+WIDE = 8199  # three blocks, and rows of each alignment
+AWKWARD_ROWS = {
+    "16 bits": lambda x: (3 * x).bfloat16().float(),
+    "nearly flat": lambda x: x / 1000,
+    "all equal": lambda x: x * 0 - 7,
+    "one far above": lambda x: x.index_fill(0, torch.tensor(9), 100),
+    "mostly masked": lambda x: x.where(x > 3, -math.inf),
+    "falling": lambda x: 3 * x.sort(descending=True).values,
+}
+
+
+@pytest.mark.parametrize("kind", AWKWARD_ROWS)
+def test_truncation_keeps_what_the_reference_keeps_whatever_the_bins(gpu_ops, kind):
+    settings = [(1.0, 0, 0.8, 0.0), (30.0, 0, 0.3, 0.0), (2.0, 40, 0.9, 0.0), (9.0, 6000, 0.7, 0.0)]
+    assert_truncates_as_the_reference(gpu_ops, AWKWARD_ROWS[kind](torch.randn(WIDE)), settings)
+
+
+def intercept(monkeypatch, name, change):
+    """`change` gets the logits and tallies meant for that kernel, and returns what it is to get."""
+    from specray_kernels.gpu.sampling import truncation
+
+    kernel = getattr(truncation, name)
+
+    class Changed:
+        def __getitem__(self, grid):
+            return lambda *given, **options: kernel[grid](
+                *change(*given[:2]), *given[2:], **options
+            )
+
+    monkeypatch.setattr(truncation, name, Changed())
+
+
+def assert_truncates_as_the_reference(ops, row, settings):
+    logits, expected = row.repeat(len(settings), 1), row.repeat(len(settings), 1)
+    REFERENCE.truncate(expected, *columns(settings))
+    ops.truncate(logits, *columns(settings))
+    assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize("spread", [1, 4])
+def test_a_usual_cutoff_is_found_without_searching_the_whole_row(gpu_ops, monkeypatch, spread):
+    intercept(monkeypatch, "_find_cutoffs", lambda logits, tallies: (logits * 0, tallies))
+    settings = [(1.0, 0, 0.95, 0.0), (0.6, 50, 0.9, 0.0)]
+    assert_truncates_as_the_reference(gpu_ops, spread * torch.randn(5003), settings)
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_the_cutoff_is_exact_even_if_the_wrong_bin_is_chosen(gpu_ops, monkeypatch, shift):
+    from specray_kernels.gpu.sampling.masses import BINS
+
+    def shift_bins(logits, tallies):
+        tallies[:, BINS.value + 1 : -1] = tallies[:, BINS.value :].roll(shift, 1)[:, 1:-1]
+        return logits, tallies
+
+    intercept(monkeypatch, "_copy_candidates", shift_bins)
+    assert_truncates_as_the_reference(gpu_ops, torch.randn(1003), [(1.0, 0, 0.5, 0.0)])
+
+
+def test_truncating_broken_rows_leaves_their_neighbours_alone(gpu_ops):
+    logits = torch.randn(8, 1003)
+    logits[1], logits[3], logits[5, 7], logits[6, 7] = math.nan, -math.inf, math.inf, math.nan
+    on, off = (1.0, 0, 0.5, 0.0), (1.0, 0, 1.0, 0.0)
+    result = logits.clone()
+    gpu_ops.truncate(result, *columns([off, on, off, on, off, on, (1.0, 5, 0.5, 0.1), off]))
+    assert torch.equal(result[[0, 2, 4, 7]], logits[[0, 2, 4, 7]])
+
+
+def test_a_row_gives_the_same_bits_at_any_place_in_a_batch(gpu_ops):
+    """Four copies of a row of odd width start at each alignment."""
+    row = torch.randn(WIDE)
+    row[[0, 4094, 4095, 4096, -1]] = 5.0  # these change blocks, or lie next to another row
+    draft = torch.tensor(2).int(), torch.arange(5).int(), torch.full((5,), 0.2)
+
+    def run(count):
+        logits, keys = row.repeat(count, 1), torch.full((count,), 3)
+        temperature, *cutoffs = columns([(0.9, 0, 0.95, 0.0)] * count)
+        gpu_ops.truncate(logits, temperature, *cutoffs)
+        ranked = gpu_ops.rank(logits, temperature * 0, keys, 6)
+        gpu_ops.reject(logits, temperature, keys, *(torch.stack([x] * count) for x in draft))
+        return logits, *ranked, *gpu_ops.sample(logits, temperature, keys, 0)
+
+    alone = run(1)
+    assert alone[2][0, :5].tolist() == [0, 4094, 4095, 4096, WIDE - 1]
+    for single, batched in zip(alone, run(4), strict=True):
+        assert torch.equal(batched, single.expand_as(batched))
+
+
+def test_reject_leaves_the_references_residual_in_a_row_of_several_blocks(gpu_ops):
+    logits = torch.randn(2, WIDE)
+    logits[:, [1, 5000, -1]] = torch.tensor([-9.0, 7.0, 8.0])
+    settings = torch.tensor([0.8, 1.5]), torch.arange(2), torch.ones(2).int()
+    draft = torch.tensor([[1, 5000, WIDE - 1]] * 2).int(), torch.tensor([[0.9, 0.09, 0.01]] * 2)
+    expected = logits.clone()
+    REFERENCE.reject(expected, *settings, *draft)
+    gpu_ops.reject(logits, *settings, *draft)
+    assert_close(*((each / settings[0][:, None]).softmax(1) for each in (logits, expected)))
 
 
 def test_equal_logits_stay_together_and_greedy_rows_whole(ops):

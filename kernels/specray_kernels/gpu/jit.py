@@ -1,4 +1,4 @@
-"""A decorator for kernels whose arguments are views of packed buffers."""
+"""Decorators that keep Triton from compiling a kernel anew for other sizes or alignments."""
 
 import inspect
 from collections.abc import Callable
@@ -6,11 +6,21 @@ from typing import Any
 
 import triton
 
+Kernel = Callable[..., None]
 
-def jit_unspecialized(kernel: Callable[..., None]) -> Any:
-    """`triton.jit`, but one compilation serves all sizes and all alignments of pointers.
 
-    Only the constants, whose names are in upper case, still select a compilation.
+def jit_specialized_on(*kept: str) -> Callable[[Kernel], Any]:
+    """`triton.jit`, but only these arguments and the constants select a compilation.
+
+    The constants' names are in upper case. A vector load needs its pointer among `kept`.
     """
-    names = [name for name in inspect.signature(kernel).parameters if name.islower()]
-    return triton.jit(kernel, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+    def decorate(kernel: Kernel) -> Any:
+        parameters = inspect.signature(kernel).parameters
+        names = [name for name in parameters if name.islower() and name not in kept]
+        return triton.jit(kernel, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+    return decorate
+
+
+jit_unspecialized = jit_specialized_on()

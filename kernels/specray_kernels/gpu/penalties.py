@@ -4,20 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.jit import jit_unspecialized
+from specray_kernels.gpu.jit import jit_specialized_on
+from specray_kernels.gpu.sampling.blocks import NUM_WARPS, block_grid, load_block
 from specray_kernels.table import MAX_DRAFT_NODES, Batch, Table
 
 _NODES = tl.constexpr(MAX_DRAFT_NODES)
-_TILE_LOGITS = 2048
 
 
 def penalize(logits: Tensor, first_id: int, table: Table, batch: Batch) -> None:
-    num_logit_rows, width = logits.shape
-    _penalize[num_logit_rows, triton.cdiv(width, _TILE_LOGITS)](
+    _penalize[block_grid(logits)](
         *(logits, table.penalties, table.counts, table.draft_ids),
         *(batch.logit_starts, batch.logit_owners, batch.logit_tokens, batch.ancestors),
-        *(len(batch.rows), width, first_id, table.counts.shape[1]),
-        TILE=_TILE_LOGITS,
+        *(len(batch.rows), logits.shape[1], first_id, table.counts.shape[1]),
+        num_warps=NUM_WARPS,
         enable_fp_fusion=False,  # a fused multiply-add would round unlike the other back ends
     )
 
@@ -30,7 +29,7 @@ def load_penalties(penalties, row):
     return presence, frequency, repetition, (presence != 0) | (frequency != 0) | (repetition != 1)
 
 
-@jit_unspecialized
+@jit_specialized_on("counts")
 def _penalize(
     logits,
     penalties,
@@ -44,8 +43,8 @@ def _penalize(
     width,
     first_id,
     vocab_size,
-    TILE: tl.constexpr,
 ):
+    """Reads all counts, but only the logits of the tokens that have occurred."""
     logit_row = tl.program_id(0).to(tl.int64)
     if logit_row >= tl.load(logit_starts + num_requests):
         return
@@ -54,17 +53,17 @@ def _penalize(
     if not has_penalties:
         return
 
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    num_columns = tl.minimum(width, vocab_size - first_id)  # the last shard may be padded
+    stored, columns = load_block(counts, row * vocab_size + first_id, num_columns, 0)
     ids = first_id + columns
-    inside = (columns < width) & (ids < vocab_size)  # the last shard may be padded
-    stored = tl.load(counts + row * vocab_size + ids, inside, 0)
     bits, node = tl.load(ancestors + tl.load(logit_tokens + logit_row)), row * _NODES
     while bits != 0:
         stored += tl.where(ids == tl.load(draft_ids + node, (bits & 1) != 0, -1), 2, 0)
         bits, node = bits >> 1, node + 1
 
     cells = logits + logit_row * width + columns
-    values = tl.load(cells, inside, 0)
+    occurred = (stored > 0) & (columns >= 0) & (columns < num_columns)
+    values = tl.load(cells, occurred, 0)
     repeated = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
-    values = tl.where(stored > 0, repeated, values) - frequency * (stored >> 1).to(tl.float32)
-    tl.store(cells, values - presence * (stored > 1).to(tl.float32), inside)
+    values = repeated - frequency * (stored >> 1).to(tl.float32)
+    tl.store(cells, values - presence * (stored > 1).to(tl.float32), occurred)
