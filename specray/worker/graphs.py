@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from specray.worker.batch import Inputs, Segments, Shape
+from specray.worker.capture import Capture, Launch, collector_paused, open_pool
 from specray.worker.settings import GRAPH_BUCKETS
 
 Forward = Callable[[Inputs], Tensor]  # gathers the batch, and returns its logits
@@ -35,7 +36,7 @@ class Graphs:
         device = self._inputs[0].batch.rows.device
         self._logits = torch.empty(self.max_tokens, num_columns, device=device)
         # The largest comes first, so that the others fit in the memory that it leaves.
-        pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        pool = open_pool(device)
         self._replays = [self._capture(inputs, pool) for inputs in reversed(self._inputs)][::-1]
 
     def forward(self, segments: Segments, needed: Shape) -> tuple[Inputs, Tensor]:
@@ -49,14 +50,11 @@ class Graphs:
         logits = self._forward(inputs)
         self._logits[: len(logits)] = logits
 
-    def _capture(self, inputs: Inputs, pool: object) -> Callable[[], None]:
+    def _capture(self, inputs: Inputs, pool: Capture | None) -> Launch:
         """New inputs are all padding, so the caches are left alone."""
         run = partial(self._run, inputs)
         if pool is None:
             return run
         run()  # compiling kernels and connecting ranks cannot happen during a capture
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog makes CUDA calls from its own thread, which the default mode forbids.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            run()
-        return graph.replay
+        with collector_paused():
+            return pool(run)

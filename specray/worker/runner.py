@@ -67,11 +67,12 @@ class Runner:
         model, settings = self.model, self.settings
         self.num_blocks = num_blocks
         self.caches.allocate(num_blocks)
+        may_record = model.spec.is_native and not settings.enforce_eager
         if use_graphs is None:
-            use_graphs = model.ops.capturable and model.group.capturable and model.spec.is_native
+            use_graphs = may_record and model.ops.capturable and model.group.capturable
         self._graphs = {}
         passes = [self._target_pass, *self._draft_passes]
-        self.replays = Replays(model.ops, passes if model.spec.is_native else ())
+        self.replays = Replays(model.ops, passes if may_record else ())
         if use_graphs:
             num_seqs, vocab_size = settings.max_num_seqs, model.spec.vocab_size
             sizes = settings.max_num_batched_tokens, num_seqs, len(model.group.share(vocab_size))

@@ -22,9 +22,12 @@ _MAX_EXCHANGED = 256  # the largest top-k for which ranks exchange candidates, n
 class Sampler:
     """Takes this rank's columns of the logits, and overwrites them. It never waits for a GPU."""
 
-    def __init__(self, model: Model, table: RequestTable, group: Group | None = None) -> None:
+    def __init__(
+        self, model: Model, table: RequestTable, group: Group, batch_invariant: bool = False
+    ) -> None:
         self._ops = model.ops
-        self._group = group or model.group
+        self._group = group
+        self._batch_invariant = batch_invariant
         self._table = table
         self._staging = table.staging
         self._vocab_size = model.spec.vocab_size
@@ -98,7 +101,12 @@ class Sampler:
         return temperature
 
     def _needs_all_logits(self, sampling: Sampling) -> bool:
-        """Top-k, and top-p after it, need only each rank's best k; min-p only the very best."""
+        """Top-k, and top-p after it, need only each rank's best k; min-p only the very best.
+
+        But a batch takes one path, and the two round differently.
+        """
+        if self._batch_invariant:
+            return truncates(sampling)
         if sampling.temperature and sampling.top_k:
             return sampling.top_k > min(_MAX_EXCHANGED, self._vocab_size // self._group.size)
         return sampling.temperature > 0 and sampling.top_p < 1

@@ -10,14 +10,14 @@ from specray.worker.warm_up import target_warm_up
 
 
 class Target:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, warm_up: bool = True) -> None:
         self.runner = runner
         self.verifier = Verifier(runner)
         self.drafter: Drafter | None = None
         if runner.head:
             self.drafter = ChainDrafter(runner, "head", self.verifier.constraints)
         self._stopwatch = Stopwatch(runner.model.ops.device)
-        for plan in target_warm_up(runner):
+        for plan in target_warm_up(runner) if warm_up else ():
             self.execute(plan)
 
     def execute(self, plan: Plan) -> Result:

@@ -34,7 +34,8 @@ class Verifier:
         self.grammars = Grammars(runner.model.spec)
         self.constraints: dict[int, Constraint] = {}  # by seq_id, in rank 0 only
         self._runner = runner
-        self._sampler = Sampler(runner.model, runner.table)
+        model, settings = runner.model, runner.settings
+        self._sampler = Sampler(model, runner.table, model.group, settings.batch_invariant)
         self._prompt_logprobs: dict[int, list[Logprob]] = {}  # by seq_id, until the first verdict
 
     def add(self, admission: Admission) -> None:

@@ -22,7 +22,7 @@ from specray.worker.runner import Runner
 from specray.worker.settings import WorkerSettings
 from specray_kernels import Ops
 
-_OPS = [x for x in vars(Ops) if not x.startswith("_") and x not in ("pack", "record", "reference")]
+OPS = [x for x in vars(Ops) if not x.startswith("_") and x not in ("pack", "record", "reference")]
 
 
 def check_kernels(runner: Runner) -> None:
@@ -64,17 +64,17 @@ class _Comparison:
         self.checks: dict[str, Check] = {}  # by op
         self._ops = ops
         self._tolerance = tolerance
-        self._seen: set[Hashable] | None = None  # None during warm-up, whose inputs are made up
+        self._seen: set[Hashable] = set()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         attributes = vars(self._ops)
-        replaced = {name: attributes[name] for name in _OPS if name in attributes}
-        attributes |= {name: partial(self._call, name, getattr(self._ops, name)) for name in _OPS}
+        replaced = {name: attributes[name] for name in OPS if name in attributes}
+        attributes |= {name: partial(self._call, name, getattr(self._ops, name)) for name in OPS}
         try:
             yield
         finally:
-            for name in _OPS:
+            for name in OPS:
                 del attributes[name]
             attributes |= replaced
 
@@ -83,7 +83,7 @@ class _Comparison:
 
     def _call(self, name: str, kernel: Any, *arguments: Any) -> Any:
         reference, known = getattr(self.reference, name), self.checks.get(name)
-        if self._seen is None or (known and known.problem):
+        if known and known.problem:
             return reference(*arguments)
         if (signature := (name, _describe(arguments))) in self._seen:
             return kernel(*arguments)

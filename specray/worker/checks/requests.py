@@ -24,13 +24,13 @@ class Requests:
     Requests are numbered from 0, and each number has blocks of its own for `max_len` tokens.
     """
 
-    def __init__(self, runner: Runner, count: int, max_len: int) -> None:
+    def __init__(self, runner: Runner, count: int, max_len: int, warm_up: bool = True) -> None:
         self.runner = runner
         self.max_len = max_len
         num_blocks = -(-(max_len + MAX_NODES) // runner.settings.block_size)
         self._blocks_each = {x: 1 if x == RECURRENT else num_blocks for x in runner.caches.groups}
         runner.allocate({group: count * each for group, each in self._blocks_each.items()})
-        self.execute = Target(runner).execute
+        self.execute = Target(runner, warm_up).execute
 
     def admit(self, seq_id: int, prompt: Sequence[int], sampling: Sampling) -> None:
         """It replaces any request of that number."""

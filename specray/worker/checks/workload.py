@@ -26,7 +26,7 @@ def run_steps(runner: Runner, before_step: Callable[[], None]) -> None:
     size = min(settings.max_num_batched_tokens, (settings.max_model_len - _ANSWER_LEN) // 2)
     if size < _SHORT_PROMPT:
         return
-    requests = Requests(runner, LEAST_SEQS, 2 * size + _ANSWER_LEN)
+    requests = Requests(runner, LEAST_SEQS, 2 * size + _ANSWER_LEN, warm_up=False)
     for cache in runner.caches.buffers:  # whole caches are compared
         for buffer in (cache,) if isinstance(cache, torch.Tensor) else cache:
             buffer.zero_()
