@@ -62,7 +62,7 @@ def selftest(
 
 
 def _prepare(config: EngineConfig, is_built_in: bool) -> tuple[list["Subject"], list[str]]:
-    """The models, downloaded once for all processes, and the name of each process's device."""
+    """The models, downloaded once for all processes, and the name of each device."""
     import torch
 
     from specray.models import hub
@@ -70,7 +70,7 @@ def _prepare(config: EngineConfig, is_built_in: bool) -> tuple[list["Subject"], 
     from specray.selftest.subjects import built_in_subjects, served_subjects
 
     device = choose_device(config, torch.cuda.is_available())
-    devices = [f"CPU ({torch.backends.cpu.get_cpu_capability()})"] * _NUM_CPU_RANKS
+    devices = [f"CPU ({torch.backends.cpu.get_cpu_capability()})"]
     if device == "cuda":
         devices = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     if is_built_in:
@@ -88,8 +88,9 @@ def _collect(subjects: list["Subject"], num_devices: int) -> list[Finding]:
 
     findings: list[Finding] = []
     work, device = partial(examine, subjects), subjects[0].settings.device
+    num_processes = num_devices if device == "cuda" else _NUM_CPU_RANKS
     try:
-        for finding in processes.run_on_devices(work, device, num_devices):
+        for finding in processes.run_on_devices(work, device, num_processes):
             if all(finding.place != each.place for each in findings):
                 typer.echo(printable("Checking {} on {}".format(*finding.place)), err=True)
             findings.append(finding)

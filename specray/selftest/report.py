@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from rich.table import Table
+from rich.table import Column, Table
 
 from specray.printable import printable
 from specray.protocol.checks import Check
@@ -27,7 +27,7 @@ def make_check_table(findings: Sequence[Finding]) -> Table:
     for each in findings:
         if isinstance(each, Checked):
             by_place[each.place].append(each.check)
-    table = Table("model", "on", *_KINDS, box=None)
+    table = _start_table(*_KINDS)
     for place, checks in by_place.items():
         cells = (_summarize([check for check in checks if check.kind == kind]) for kind in _KINDS)
         table.add_row(*map(printable, place), *cells)
@@ -35,7 +35,7 @@ def make_check_table(findings: Sequence[Finding]) -> Table:
 
 
 def make_timing_table(findings: Sequence[Finding]) -> Table:
-    table = Table("model", "on", "plain step", "floor", "floors", "five tokens", box=None)
+    table = _start_table("plain step", "floor", "floors", "five tokens")
     for place, floor_s, plain_s, verify_s in (x for x in findings if isinstance(x, Timed)):
         times = (f"{each * 1e3:.2f} ms" for each in (plain_s, floor_s))
         ratios = f"{plain_s / floor_s:.2f}", f"{verify_s / plain_s:.2f} steps"
@@ -66,6 +66,11 @@ def write_json(findings: Sequence[Finding], devices: Sequence[str], path: Path) 
     for key, kind in ("checks", Checked), ("timings", Timed), ("skipped", Skipped):
         report[key] = [_flatten(each) for each in findings if isinstance(each, kind)]
     path.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _start_table(*headers: str) -> Table:
+    others = (Column(header, no_wrap=True) for header in ("on", *headers))
+    return Table(Column("model", overflow="fold"), *others, box=None)
 
 
 def _flatten(finding: Finding) -> dict[str, object]:
