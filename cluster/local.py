@@ -143,10 +143,13 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def add_worker(self, cpus: int, labels: dict[str, str] | None = None) -> Node:
+    def add_worker(
+        self, cpus: int, labels: dict[str, str] | None = None, gpus: int | None = None
+    ) -> Node:
         options = NODE_OPTIONS | {
             "gcs_address": self.environment["RAY_ADDRESS"],
             "num_cpus": cpus,
+            "num_gpus": gpus,  # None has Ray count them
             "labels": labels,
             "include_log_monitor": False,
         }

@@ -32,8 +32,8 @@ class Cluster(LocalCluster, Service):
             f"127.0.0.1:{self.ports[1]}",
         )
 
-    def add_worker(self, cpus, labels=None):
-        node = super().add_worker(cpus, labels)
+    def add_worker(self, cpus, labels=None, gpus=None):
+        node = super().add_worker(cpus, labels, gpus)
         self.labelled += [node] if labels else []
         return node
 
@@ -104,7 +104,8 @@ class Cluster(LocalCluster, Service):
             return application["status"] in ("RUNNING", "DEPLOY_FAILED") and application
 
         application = wait_for(settled, 240, "the deployment", pause=0.5)
-        assert application["status"] == state, json.dumps(application)[:4000]
+        parts = [application, *application["deployments"].values()]
+        assert application["status"] == state, "\n".join(part["message"] for part in parts)
         return application
 
     def wait_for_workers(self, count):

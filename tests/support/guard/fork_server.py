@@ -53,7 +53,15 @@ def become_worker(connection):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    reread_gpu_mask()
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def reread_gpu_mask():
+    """Ray reads $CUDA_VISIBLE_DEVICES when it is imported, but each node has its own."""
+    from ray._private import utils, worker
+
+    worker.global_worker.original_visible_accelerator_ids = utils.get_visible_accelerator_ids()
 
 
 def serve(listener):
