@@ -71,8 +71,7 @@ class Placement:
     def separated(self, nodes: Sequence[Node], num_replicas: int) -> "Placement":
         """Keeps ranks and drafters off each other's nodes, if that leaves room for `num_replicas`.
 
-        Only the present nodes can show that, since `draft_labels` may match all that are to come.
-        A placement group's selector is binding: Ray has no way to state a preference.
+        A placement group's selector is binding: Serve has no way to state a preference.
         """
         if self.drafters_share or not self.num_drafters:
             return self
@@ -80,13 +79,17 @@ class Placement:
             num_places = count_places(nodes, FOR_DRAFTERS, self._resources(1))
             fit = num_places >= num_replicas * self.num_drafters
             return replace(self, draft_labels=FOR_DRAFTERS) if fit else self
-        options = (
+        options = [
             replace(self, rank_exclusion=exclusion)
             for exclusion in exclusions(self.draft_labels)
             if exclusion.keys().isdisjoint(self.target_labels)
-        )
+        ]
+        if not self._has_room(nodes, self.num_replicas):
+            # The ranks' nodes are yet to come. With more labels than one, they might match some.
+            only_label = len(self.draft_labels) == 1 and self.target_labels == NOT_FOR_DRAFTERS
+            return options[0] if options and only_label else self
         best = max(options, key=lambda each: each._count_rank_places(nodes), default=self)
-        return best if best._count_rank_places(nodes) >= num_replicas * self.num_ranks else self
+        return best if best._has_room(nodes, num_replicas) else self
 
     def check(self, cluster: Mapping[str, float], nodes: Sequence[Node]) -> None:
         """Raises if the cluster is too small, since Ray would wait for resources in silence."""
@@ -101,12 +104,11 @@ class Placement:
                     f"{present:g}: {needed - present:g} missing. If nodes are to come, set "
                     "wait_for_nodes"
                 )
-        num_ranks = self.num_replicas * self.num_ranks
-        if (num_places := self._count_rank_places(nodes)) < num_ranks:
+        if not self._has_room(nodes, self.num_replicas):
             raise ConfigError(
-                f"{num_ranks} rank(s) need {self.bundles()[-1]} each, but the nodes that match "
-                f"{self.target_labels} have room for {num_places}. If nodes are to come, set "
-                "wait_for_nodes"
+                f"{self.num_replicas * self.num_ranks} rank(s) need {self.bundles()[-1]} each, but "
+                f"the nodes that match {self.target_labels} have room for "
+                f"{self._count_rank_places(nodes)}. If nodes are to come, set wait_for_nodes"
             )
 
     def drafts_ahead(self, on_own_nodes: bool) -> bool:
@@ -128,6 +130,9 @@ class Placement:
         return self._options(
             math.floor(50 / self._num_drafters_on(rank)) / 100, self._in_bundle(rank)
         )
+
+    def _has_room(self, nodes: Sequence[Node], num_replicas: int) -> bool:
+        return self._count_rank_places(nodes) >= num_replicas * self.num_ranks
 
     def _count_rank_places(self, nodes: Sequence[Node]) -> int:
         """By the last rank's bundle, which is the smallest."""

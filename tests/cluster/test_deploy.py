@@ -33,9 +33,7 @@ TWO_NODES = {
     "cpus_per_worker": 5,
     "num_speculative_tokens": 2,
     "proposers": "draft",
-    # Without a selector of its own, a replacement rank could take the drafter's node.
-    "target_labels": {"kind": "!cheap"},
-    "draft_labels": {"kind": "cheap"},
+    "draft_labels": {"kind": "cheap"},  # which also keeps a replacement rank off that node
 }
 
 
