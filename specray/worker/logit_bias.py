@@ -7,12 +7,15 @@ from torch import Tensor
 from specray.worker.logit_rows import LogitRows
 from specray.worker.staging import Staging
 
+_SLAB_ROWS = 64  # that are masked at once, in a copy
+
 
 def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor, forbidden: float = -torch.inf) -> None:
     """For whole rows of logits. Bit i % 8 of a mask's byte i // 8 allows token i."""
     shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    allowed = (masks[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
-    logits[rows] = logits[rows].masked_fill(allowed == 0, forbidden)
+    for slab, bits in zip(rows.split(_SLAB_ROWS), masks.split(_SLAB_ROWS), strict=True):
+        allowed = (bits[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+        logits[slab] = logits[slab].masked_fill_(allowed == 0, forbidden)
 
 
 def apply_bias(logits: Tensor, first_id: int, rows: LogitRows, staging: Staging) -> None:
