@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from specray.cli import app
 from specray.errors import ConfigError
+from specray.models.collectives import Collectives
 from specray.models.parallel import Group
 from specray.selftest import processes, subjects
 from specray.selftest.examination import examine
@@ -82,14 +83,13 @@ class TestPlantedFaults:
         assert {each[:2] for each in failures(report)} == {("cpu", "graph"), ("2 ranks", "graph")}
 
     def test_collective(self, selftest, tiny, monkeypatch):
-        connect = Group.connect
+        gather = Collectives._gather_into
 
-        def connect_wrongly(*arguments):
-            group = connect(*arguments)
-            group._backend = _GathersZeros(group._backend)
-            return group
+        def gather_wrongly(collectives, x, *parts):
+            gather(collectives, x, *parts)
+            parts[0].zero_()
 
-        monkeypatch.setattr(Group, "connect", connect_wrongly)
+        monkeypatch.setattr(Collectives, "_gather_into", gather_wrongly)
         code, _, report = selftest(tiny)
         assert code == 1
         assert {each[:2] for each in failures(report)} == {("2 ranks", "collective")}
@@ -119,20 +119,6 @@ class TestPlantedFaults:
         assert (code, failures(report)) == (1, {("cpu", "start", "model")})
         assert "raised ZeroDivisionError" in printed
         assert "Skipped" in printed
-
-
-class _GathersZeros:
-    def __init__(self, backend):
-        self._backend = backend
-
-    def __getattr__(self, name):
-        return getattr(self._backend, name)
-
-    def allgather(self, outputs, inputs):
-        work = self._backend.allgather(outputs, inputs)
-        work.wait()
-        outputs[0][0].zero_()
-        return work
 
 
 def _die(group, send):
