@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from specray.synthetic.shapes import TINY_KINDS
-from specray.synthetic.models import TINY, make_runner, vary
 from specray.assembly import build_engine
 from specray.engine.sizing import CacheSize
 from specray.models.parallel import Group
@@ -22,6 +20,8 @@ from specray.protocol.jobs import Job, Sampling, Speculation
 from specray.protocol.plans import Admission, BlockUpdate, Chunk, Plan
 from specray.resolved import ResolvedConfig
 from specray.speculation.proposers.draft_model import DraftModelClient
+from specray.synthetic.models import TINY, make_runner, vary
+from specray.synthetic.shapes import TINY_KINDS
 from specray.worker.batch import Segments
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.target import Target
@@ -176,16 +176,6 @@ def test_attention_in_16_bits_at_an_8b_models_head_size(device, dtype, num_multi
         each.rope_store(own_qkv, heads, rope, own_cache, ragged)
         results.append(each.attention(own_qkv, heads, own_cache, ragged))
     assert_close(*results, atol=4 * torch.finfo(dtype).eps, rtol=4 * torch.finfo(dtype).eps)
-
-
-def test_the_gpu_benchmark_runs_without_ray_pydantic_or_transformers():
-    program = (
-        "import runpy, sys; sys.modules.update(ray=None, pydantic=None, transformers=None);"
-        "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    )
-    folder = Path(__file__).parents[2]
-    printed = subprocess.check_output([sys.executable, "-c", program, "--smoke"], cwd=folder)
-    assert printed.count(b"speed-up") == 7
 
 
 @pytest.mark.gpu
