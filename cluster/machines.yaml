@@ -6,7 +6,7 @@ provider:
   head_ip: HEAD_ADDRESS
   worker_ips: [FIRST_WORKER_ADDRESS, SECOND_WORKER_ADDRESS]
 auth:
-  ssh_user: YOUR_USER
+  ssh_user: YOUR_USER  # of uid 1000, like the image's user, who must read its token
 min_workers: 2
 max_workers: 2
 

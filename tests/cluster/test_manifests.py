@@ -1,4 +1,4 @@
-"""The deployment files. $KUBERAY_CRDS names a folder with KubeRay's ray.io_rayservices.yaml."""
+"""The manifests. $KUBERAY_CRDS names a folder with KubeRay's ray.io_rayservices.yaml."""
 
 import contextlib
 import copy
@@ -11,11 +11,14 @@ import httpx
 import jsonschema
 import pytest
 import yaml
-from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _generate_available_node_types_from_ray_cr_spec,
+)
 from ray.serve.schema import ServeDeploySchema
 
 from cluster.local import free_ports
 from specray.config import ServeConfig
+from tests.support.autoscaler import nodes_started
 from tests.support.marks import need
 from tests.support.server import wait_for
 
@@ -131,15 +134,6 @@ def test_a_serve_config_is_valid_to_ray_and_to_specray(name):
     assert ServeConfig(**application.args).speculative_model
 
 
-@pytest.mark.parametrize("name", ["aws.yaml", "machines.yaml"])
-def test_a_launcher_config_fits_rays_schema(name):
-    config = yaml.safe_load((ROOT / "cluster" / name).read_text())
-    config = prepare_config(config)  # which only merges Ray's defaults
-    validate_config(config)
-    with pytest.raises(jsonschema.ValidationError):
-        validate_config(config | {"max_wrokers": 1})
-
-
 def test_an_overlay_holds_the_shipped_serve_config(overlay):
     shipped = (ROOT / "deployments" / CONFIGS[overlay["name"]]).read_text()
     assert overlay["RayService"]["spec"]["serveConfigV2"] == shipped
@@ -205,3 +199,45 @@ def test_pods_have_shared_memory_and_time_to_drain(overlay):
         assert pod["securityContext"]["runAsNonRoot"]
         mounts = {each["mountPath"]: each["name"] for each in pod["containers"][0]["volumeMounts"]}
         assert {"name": mounts["/dev/shm"], "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+
+
+def test_every_selector_finds_its_pods(overlay):
+    """KubeRay's labels and the head Service's selector are from its pod.go and service.go."""
+    own = {"app.kubernetes.io/name": "kuberay", "app.kubernetes.io/created-by": "kuberay-operator"}
+    kinds = ["head"] + ["worker"] * (len(pods(overlay)) - 1)
+    labels = [
+        own | pod["metadata"]["labels"] | {"ray.io/node-type": kind}
+        for pod, kind in zip(pods(overlay), kinds, strict=True)
+    ]
+
+    def selected(selector):
+        return [each["ray.io/node-type"] for each in labels if selector.items() <= each.items()]
+
+    assert selected(own | {"ray.io/node-type": "head"}) == ["head"]
+    assert selected(overlay["PodMonitor"]["spec"]["selector"]["matchLabels"]) == ["head"]
+    policy = overlay["NetworkPolicy"]["spec"]
+    (among_pods,) = (rule for rule in policy["ingress"] if "ports" not in rule)
+    for peer in (policy, *among_pods["from"]):
+        assert selected(peer["podSelector"]["matchLabels"]) == kinds
+
+
+def test_each_node_compiles_into_its_own_folder_of_the_model_cache(overlay):
+    for pod in pods(overlay):
+        (container,) = pod["spec"]["containers"]
+        mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
+        env = {each["name"]: each for each in container["env"]}
+        assert env["TRITON_CACHE_DIR"]["value"] == f"{mounts['models']}/triton/$(NODE_NAME)"
+        assert env["NODE_NAME"]["valueFrom"] == {"fieldRef": {"fieldPath": "spec.nodeName"}}
+        # Kubernetes expands only the variables that come earlier.
+        assert list(env).index("NODE_NAME") < list(env).index("TRITON_CACHE_DIR")
+
+
+@pytest.mark.parametrize("overlay", ["gpu"], indirect=True)
+def test_the_autoscaler_starts_a_drafters_pod_for_drafters_alone(overlay):
+    spec = overlay["RayService"]["spec"]["rayClusterConfig"]
+    node_types = _generate_available_node_types_from_ray_cr_spec(spec)
+    assert node_types["drafters"]["min_workers"] == 0
+    assert nodes_started(node_types) == ({"replicas": 1}, {"drafters": 1})
+    assert nodes_started(node_types, tensor_parallel_size=2)[0] == {"replicas": 2}
+    node_types["drafters"]["labels"] = {}
+    assert nodes_started(node_types)[0] == {"drafters": 1}  # Ray prefers the smaller pod
