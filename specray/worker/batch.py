@@ -42,6 +42,7 @@ class Inputs:
     """The buffers for passes of one shape. They are reused, and graphs are captured on them."""
 
     def __init__(self, shape: Shape, table: Table, groups: Sequence[int], staging: Staging) -> None:
+        self.shape = shape
         self._staging = staging
         self._num_requests = requests = shape.num_requests
         tokens, logits = shape.num_tokens, shape.num_logits
@@ -93,3 +94,16 @@ class Inputs:
             "i", [*rows, *offsets, 0, *accumulate(num_tokens), 0, *accumulate(num_logits)]
         )
         self._staging.write(self._from_host, np.frombuffer(values, np.int32))
+
+    def clear(self) -> None:
+        """All becomes padding, on which a pass leaves the caches and the request table alone."""
+        self._segments = None
+        self._from_host.zero_()
+
+    def advance(self) -> None:
+        """On the device, start each request one entry later. `note_advance` tells the host."""
+        self.batch.offsets.add_(1)
+
+    def note_advance(self) -> None:
+        assert self._segments
+        self._segments = self._segments._replace(offsets=[x + 1 for x in self._segments.offsets])

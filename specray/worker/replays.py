@@ -24,7 +24,7 @@ class Replays:
     nothing, and the third run of start-up profiling times a replay."""
 
     def __init__(self, ops: Ops, passes: Collection[Forward]) -> None:
-        self.enabled = True
+        self.enabled = bool(passes)
         self._ops = ops
         self._passes = passes
         # Recordings go when the runner drops their inputs. None stands for a pass that ran once.

@@ -43,7 +43,7 @@ class RequestTable:
         self.staging = staging
         self._num_rows = num_rows = limits.max_num_seqs
         self._groups = groups
-        self._free_rows = list(reversed(range(num_rows)))
+        self._free_rows: list[int] = []
         self._rows_with_trees: set[int] = set()  # the others have a chain's parents
         self._pending: dict[int, int] = {}  # by cell of the buffer
 
@@ -61,8 +61,9 @@ class RequestTable:
         shapes = {name: (planes.get(name, 1), num_rows, w) for name, w in self._widths.items()}
         sizes = [math.prod(shape) for shape in shapes.values()]
         self._starts = dict(zip(shapes, np.cumsum([0, *sizes]).tolist(), strict=False))
-        self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=staging.device)
-        parts = zip(shapes.items(), self._buffer.split(sizes), strict=True)
+        # The last cell takes what padding writes.
+        self._buffer = torch.empty(sum(sizes) + 1, dtype=torch.int32, device=staging.device)
+        parts = zip(shapes.items(), self._buffer[:-1].split(sizes), strict=True)
         fields = {name: part.view(shape) for (name, shape), part in parts}
 
         def floats(name: str) -> Tensor:
@@ -88,7 +89,17 @@ class RequestTable:
             # Uninitialised: on a CPU, only the rows of requests with penalties take up memory.
             counts=self._buffer.new_empty(num_rows, vocab_size),
         )
-        self.tensors.parents[:] = torch.arange(_CHAIN.start, _CHAIN.stop, device=staging.device)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all requests, at once."""
+        for each in (self.sequences, self._rows_with_trees, self._pending):
+            each.clear()
+        self._free_rows = list(reversed(range(self._num_rows)))
+        self._buffer.zero_()
+        self.tensors.parents[:] = torch.arange(
+            _CHAIN.start, _CHAIN.stop, device=self._buffer.device
+        )
 
     def add(self, admission: Admission) -> Sequence:
         row, sampling = self._free_rows.pop(), admission.sampling
@@ -149,6 +160,11 @@ class RequestTable:
         for row in self._rows_with_trees.intersection(rows):
             self._write("parents", row, _CHAIN)
             self._rows_with_trees.remove(row)
+
+    def set_nodes(self, rows: Tensor, node: Tensor, ids: Tensor, is_padding: Tensor) -> None:
+        """As `Ops.set_nodes`, for a graph: `node` is [1] int64, and the others are [R]."""
+        cells = torch.add(node + self._starts["draft_ids"], rows, alpha=MAX_NODES)
+        self._buffer.index_copy_(0, cells.masked_fill_(is_padding, len(self._buffer) - 1), ids)
 
     def flush(self) -> None:
         if pending := self._pending:

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from specray.models.base import Model, States
 from specray.protocol.caches import RECURRENT, MemoryReport
+from specray.protocol.checks import Check
 from specray.protocol.plans import BlockCopy, BlockUpdate
 from specray.worker import resources
 from specray.worker.batch import Inputs, Segments
 from specray.worker.caches import Caches
-from specray.worker.checks.log import CheckLog
+from specray.worker.capture import Launch
+from specray.worker.checks.log import CheckLog, describe_failure
 from specray.worker.drafters.head import Head
-from specray.worker.graphs import Forward, Graphs
+from specray.worker.graphs import Buckets, Epilogue, Forward, Graphs
 from specray.worker.memory import profile_peak
 from specray.worker.replays import Replays
 from specray.worker.request_table import RequestTable
@@ -35,7 +37,7 @@ class Runner:
         self.settings = settings
         self.checks = CheckLog(model.group, may_fall_back=not settings.batch_invariant)
         self.staging = staging = Staging(model.ops.device)
-        specs = [*model.cache_specs, *(head.cache_specs if head else ())]
+        self.cache_specs = specs = [*model.cache_specs, *(head.cache_specs if head else ())]
         dtype, kv_dtype = model.ops.activation_dtype, settings.kv_cache_dtype
         self.caches = Caches(specs, settings.limits, dtype, staging, kv_dtype)
         groups = self.caches.groups
@@ -43,16 +45,18 @@ class Runner:
         self.is_recurrent = RECURRENT in groups
         self.num_blocks: Mapping[int, int] = {}  # by group
         self._num_own_caches = len(model.cache_specs)
-        self._new_inputs = partial(Inputs, table=self.table.tensors, groups=groups, staging=staging)
-        self._inputs_for = lru_cache(_NUM_CACHED_SHAPES)(self._new_inputs)
-        self._target_pass: Forward = self._run_model
-        self._draft_passes = [self._target_pass]
+        self.new_inputs = partial(Inputs, table=self.table.tensors, groups=groups, staging=staging)
+        self._inputs_for = lru_cache(_NUM_CACHED_SHAPES)(self.new_inputs)
+        self.model_pass: Forward = self._run_model
+        self.head_passes: list[Forward] = []  # by stage
         self._num_drafted = 0  # the rows of the last `draft`, without padding
         if head:
             head.allocate(settings.max_num_seqs)
-            self._draft_passes = [partial(self._run_head, i) for i in range(head.num_stages)]
-        self._graphs: dict[Forward, Graphs] = {}
+            self.head_passes = [partial(self._run_head, i) for i in range(head.num_stages)]
+        self.graphs: Graphs | None = None
         self.replays = Replays(model.ops, ())
+        self._is_eager = settings.enforce_eager or not model.spec.is_native
+        self._epilogues: tuple[Sequence[Epilogue], Sequence[Epilogue]] = (), ()
 
     def measure(self) -> MemoryReport:
         """Call this once all workers that share the device have loaded."""
@@ -65,22 +69,47 @@ class Runner:
     def allocate(self, num_blocks: Mapping[int, int], use_graphs: bool | None = None) -> None:
         """All ranks must call this together: capturing a graph runs their collectives."""
         model, settings = self.model, self.settings
-        self.num_blocks = num_blocks
+        self.num_blocks, self.graphs = num_blocks, None
         self.caches.allocate(num_blocks)
-        may_record = model.spec.is_native and not settings.enforce_eager
         if use_graphs is None:
-            use_graphs = may_record and model.ops.capturable and model.group.capturable
-        self._graphs = {}
-        passes = [self._target_pass, *self._draft_passes]
-        self.replays = Replays(model.ops, passes if may_record else ())
-        if use_graphs:
-            num_seqs, vocab_size = settings.max_num_seqs, model.spec.vocab_size
-            sizes = settings.max_num_batched_tokens, num_seqs, len(model.group.share(vocab_size))
-            self._graphs[self._target_pass] = Graphs(self._target_pass, self._new_inputs, *sizes)
-            for stage in self._draft_passes if self.head else ():
-                self._graphs[stage] = Graphs(
-                    stage, self._new_inputs, num_seqs, num_seqs, vocab_size
-                )
+            use_graphs = not self._is_eager and model.ops.capturable and model.group.capturable
+        passes = [] if self._is_eager else [self.model_pass, *self.head_passes]
+        self.replays = Replays(model.ops, passes)
+        if not use_graphs:
+            return
+        num_seqs, vocab_size = settings.max_num_seqs, model.spec.vocab_size
+        sizes = settings.max_num_batched_tokens, num_seqs, len(model.group.share(vocab_size))
+        of_model, of_head = Buckets([self.model_pass], self.new_inputs, *sizes), None
+        if self.head:
+            of_head = Buckets(self.head_passes, self.new_inputs, num_seqs, num_seqs, vocab_size)
+        self.graphs = Graphs(of_model, of_head)
+        self.set_epilogues(*self._epilogues)
+
+    def set_epilogues(self, verifying: Sequence[Epilogue], drafting: Sequence[Epilogue]) -> None:
+        """What may follow `forward`, and `draft`. All ranks must call this together."""
+        self._epilogues = verifying, drafting
+        if not (graphs := self.graphs):
+            return
+        graphs.of_model.epilogues = verifying if graphs.of_head else [*verifying, *drafting]
+        if graphs.of_head:
+            graphs.of_head.epilogues = drafting
+        is_warm, failures = False, []
+        try:
+            graphs.warm_up()
+            is_warm = True
+            graphs.capture()
+        except Exception as cause:
+            # During the warm-up, other ranks may wait in a collective that this one never reached.
+            if not self.settings.checks_at_start or (self.model.group.size > 1 and not is_warm):
+                raise
+            failures.append(Check("graph", "capture", describe_failure(cause)))
+        if self.settings.checks_at_start:
+            self.record_graph_checks(failures)
+
+    def record_graph_checks(self, checks: Sequence[Check]) -> None:
+        """If one fails on any rank, all of them give up their graphs and replays for good."""
+        if self.checks.record(checks, "eager steps"):
+            self.graphs, self.replays, self._is_eager = None, Replays(self.model.ops, ()), True
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -104,15 +133,15 @@ class Runner:
 
     def forward(self, segments: Segments) -> tuple[Inputs, Tensor]:
         """The batch, and this rank's columns of its logits. Both last until the next pass."""
-        return self._run(self._target_pass, segments)
+        return self._run(self.model_pass, segments)
 
     def draft(self, depth: int, segments: Segments) -> tuple[Inputs, Tensor]:
         """All logits for that depth of a draft: from the head, or else from a model on one rank.
 
         A head must be asked for the logits of every entry.
         """
-        stage = self._draft_passes[min(depth, len(self._draft_passes) - 1)]
-        inputs, logits = self._run(stage, segments)
+        stages = self.head_passes or [self.model_pass]
+        inputs, logits = self._run(stages[min(depth, len(stages) - 1)], segments)
         self._num_drafted = len(logits)
         return inputs, logits
 
@@ -123,6 +152,16 @@ class Runner:
         batch = inputs.batch
         chances = self.head.confidences(batch.token_ids, batch.logit_owners, batch.positions)
         return None if chances is None else chances[: self._num_drafted]
+
+    def find_graph(self, epilogue: Epilogue, inputs: Inputs) -> Launch | None:
+        return self.graphs.replays.get((epilogue, inputs)) if self.graphs else None
+
+    def run_epilogue(self, epilogue: Epilogue, inputs: Inputs, logits: Tensor) -> None:
+        """On what the last pass returned, by a graph if there is one."""
+        if replay := self.find_graph(epilogue, inputs):
+            replay()
+        else:
+            epilogue.run(inputs, logits)
 
     def commit_states(self, inputs: Inputs, num_kept: Tensor) -> None:
         """After a pass: advance the recurrent states by each request's first `num_kept` tokens."""
@@ -144,9 +183,9 @@ class Runner:
 
     def _run(self, forward: Forward, segments: Segments) -> tuple[Inputs, Tensor]:
         self.table.flush()
-        shape, graphs = segments.shape, self._graphs.get(forward)
-        if graphs and shape.num_tokens <= graphs.max_tokens:
-            return graphs.forward(segments, shape)
+        shape = segments.shape
+        if self.graphs and (replayed := self.graphs.forward(forward, segments, shape)):
+            return replayed
         inputs = self._inputs_for(shape)
         inputs.load(segments)
         return inputs, self.replays.run(forward, inputs)

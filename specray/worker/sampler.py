@@ -1,5 +1,7 @@
 """Logits to tokens. Target and drafter share this code, so that they treat logits alike."""
 
+from enum import Enum, auto
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,10 +15,19 @@ from specray.worker.logit_bias import apply_bias, apply_masks
 from specray.worker.logit_rows import LogitRows
 from specray.worker.request_table import NoiseStream, RequestTable
 from specray.worker.sequence import has_penalties, truncates
+from specray_kernels import Batch
 from specray_kernels.noise import derive_key_tensors
 
 DRAFT_TOP_K = 32  # a `rejection` drafter samples from this many tokens, and sends them all
 _MAX_EXCHANGED = 256  # the largest top-k for which ranks exchange candidates, not all logits
+
+
+class Truncation(Enum):
+    """Where a batch finds the cutoffs of top-k, top-p and min-p."""
+
+    NONE = auto()
+    CANDIDATES = auto()  # among each rank's best logits
+    WHOLE_ROWS = auto()
 
 
 class Sampler:
@@ -27,11 +38,14 @@ class Sampler:
     ) -> None:
         self._ops = model.ops
         self._group = group
-        self._batch_invariant = batch_invariant
         self._table = table
         self._staging = table.staging
         self._vocab_size = model.spec.vocab_size
         self._first_id = self._group.share(self._vocab_size).start
+        self._most_candidates = min(_MAX_EXCHANGED, self._vocab_size // group.size)
+        self.truncations = [Truncation.NONE, Truncation.WHOLE_ROWS]  # that a batch may need
+        if group.size > 1 and not batch_invariant:
+            self.truncations.append(Truncation.CANDIDATES)
 
     def sample(
         self,
@@ -47,12 +61,12 @@ class Sampler:
         row, a bit for each allowed token; only rank 0 has them.
         """
         first_id, constrained = self._first_id, rows.where(lambda sampling: sampling.grammar)
-        if drafted or constrained or rows.where(self._needs_all_logits):
+        if drafted or constrained or self.choose_truncation(rows) is Truncation.WHOLE_ROWS:
             logits, first_id = self.gather(logits), 0
         if masks:
             masked = self._staging.upload(np.fromiter(masks, np.int64))
             apply_masks(logits, masked, self._staging.upload(np.stack(list(masks.values()))))
-        temperature = self._process(logits, first_id, rows)
+        temperature = self._process(logits, rows)
         if drafted:
             self._reject(logits, rows, temperature, drafted)
         scores, ids = self._ops.sample(logits, temperature, rows.keys, first_id)
@@ -65,50 +79,77 @@ class Sampler:
 
         The scores are scaled like logits, so that a lead means the same at any temperature.
         """
-        return self._ops.rank(logits, self._process(logits, 0, rows), rows.keys, count)
+        return self._ops.rank(logits, self._process(logits, rows), rows.keys, count)
 
     def sample_from_top(
         self, logits: Tensor, rows: LogitRows
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """[R] tokens for the `rejection` rule, and the [R, n] ids and probabilities behind them."""
-        temperature = self._process(logits, 0, rows)
+        temperature = self._process(logits, rows)
         top, ids = logits.topk(min(DRAFT_TOP_K, logits.shape[1]))
         _, column = self._ops.sample(top, temperature, self._keys(rows, NoiseStream.DRAFT), 0)
         probs = (top / temperature.where(temperature > 0, 1)[:, None]).softmax(dim=1)
         return ids.gather(1, column[:, None].long())[:, 0].int(), (ids, probs)
 
+    def choose_truncation(self, rows: LogitRows) -> Truncation:
+        """The two ways round differently, so under batch invariance there is only one."""
+        if not rows.where(truncates):
+            return Truncation.NONE
+        if Truncation.CANDIDATES not in self.truncations or rows.where(self._needs_all_logits):
+            return Truncation.WHOLE_ROWS
+        return Truncation.CANDIDATES
+
+    def adjust(self, logits: Tensor, rows: LogitRows) -> None:
+        """Apply biases and penalties, which the two methods below leave out."""
+        first_id = 0 if logits.shape[1] == self._vocab_size else self._first_id
+        apply_bias(logits, first_id, rows, self._staging)
+        if rows.where(has_penalties):
+            self._ops.penalize(logits, first_id, self._table.tensors, rows.batch)
+
+    def sample_batch(self, logits: Tensor, batch: Batch, truncation: Truncation) -> Tensor:
+        """`sample` for a graph: it takes the padding too, and all settings from the device."""
+        first_id = self._first_id
+        if truncation is Truncation.WHOLE_ROWS:
+            logits, first_id = self.gather(logits), 0
+        if truncation is not Truncation.NONE:
+            self._truncate(logits, batch.temperature, batch.logit_owners, self._most_candidates)
+        return self._group.best(*self._ops.sample(logits, batch.temperature, batch.keys, first_id))
+
+    def rank_batch(
+        self, logits: Tensor, batch: Batch, truncation: Truncation, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """`top_candidates` for a graph. The logits may leave out padding rows."""
+        rows = slice(len(logits))
+        if truncation is not Truncation.NONE:
+            self._truncate(logits, batch.temperature[rows], batch.logit_owners[rows])
+        return self._ops.rank(logits, batch.temperature[rows], batch.keys[rows], count)
+
     def gather(self, logits: Tensor) -> Tensor:
         """[R, V] from each rank's columns."""
         return self._group.gather_columns(logits, self._vocab_size)
 
-    def _process(self, logits: Tensor, first_id: int, rows: LogitRows) -> Tensor:
+    def _process(self, logits: Tensor, rows: LogitRows) -> Tensor:
         """Apply all that a request asks for, but the temperatures, which are returned."""
-        temperature = rows.temperature
-        if not rows.processed:
-            return temperature
-        table = self._table
-        apply_bias(logits, first_id, rows, self._staging)
-        if rows.where(has_penalties):
-            self._ops.penalize(logits, first_id, table.tensors, rows.batch)
-        if rows.where(truncates):
-            settings = table.top_k, table.top_p, table.min_p
-            top_k, top_p, min_p = (each.index_select(0, rows.owners) for each in settings)
-            if logits.shape[1] == self._vocab_size:
-                self._ops.truncate(logits, temperature, top_k, top_p, min_p)
-            else:
-                count = max(rows.sequences[i].sampling.top_k for i in rows.where(truncates))
-                self._truncate_shard(logits, max(count, 1), temperature, top_k, top_p, min_p)
-        return temperature
+        if rows.processed:
+            self.adjust(logits, rows)
+            if top_ks := [rows.sequences[i].sampling.top_k for i in rows.where(truncates)]:
+                self._truncate(logits, rows.temperature, rows.owners, max(1, *top_ks))
+        return rows.temperature
+
+    def _truncate(
+        self, logits: Tensor, temperature: Tensor, owners: Tensor, num_candidates: int = 0
+    ) -> None:
+        settings = self._table.top_k, self._table.top_p, self._table.min_p
+        top_k, top_p, min_p = (each.index_select(0, owners) for each in settings)
+        if logits.shape[1] == self._vocab_size:
+            self._ops.truncate(logits, temperature, top_k, top_p, min_p)
+        else:
+            self._truncate_shard(logits, num_candidates, temperature, top_k, top_p, min_p)
 
     def _needs_all_logits(self, sampling: Sampling) -> bool:
-        """Top-k, and top-p after it, need only each rank's best k; min-p only the very best.
-
-        But a batch takes one path, and the two round differently.
-        """
-        if self._batch_invariant:
-            return truncates(sampling)
+        """Top-k, and top-p after it, need only each rank's best k; min-p only the very best."""
         if sampling.temperature and sampling.top_k:
-            return sampling.top_k > min(_MAX_EXCHANGED, self._vocab_size // self._group.size)
+            return sampling.top_k > self._most_candidates
         return sampling.temperature > 0 and sampling.top_p < 1
 
     def _truncate_shard(

@@ -1,5 +1,6 @@
-"""Copies to the device that never make the host wait."""
+"""Copies to and from the device that do not make the host wait."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,21 @@ class Staging:
             buffer.numpy()[cells] = values
         else:
             buffer.index_copy_(0, self.upload(cells), self.upload(values))
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """The function waits for the work so far, but not for what is launched later. It must be
+        called in this step, and until then the tensor must not change."""
+        if self.device.type != "cuda":
+            return tensor.cpu
+        host = self._take(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+        host.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return host
+
+        return wait
 
     def _pin(self, values: NDArray[Any]) -> Tensor:
         host = torch.from_numpy(values)

@@ -1,6 +1,7 @@
 """One rank of the target. It carries out a plan: update the table, verify, and then draft."""
 
 from specray.protocol.plans import Plan, Result
+from specray.worker.checks.graphs import check_graphs
 from specray.worker.drafters.base import Drafter
 from specray.worker.drafters.chain import ChainDrafter
 from specray.worker.runner import Runner
@@ -10,13 +11,19 @@ from specray.worker.warm_up import target_warm_up
 
 
 class Target:
+    """All ranks must make theirs together."""
+
     def __init__(self, runner: Runner, warm_up: bool = True) -> None:
         self.runner = runner
         self.verifier = Verifier(runner)
-        self.drafter: Drafter | None = None
-        if runner.head:
-            self.drafter = ChainDrafter(runner, "head", self.verifier.constraints)
+        chains = ChainDrafter(runner, "head", self.verifier.constraints) if runner.head else None
+        self.drafter: Drafter | None = chains
         self._stopwatch = Stopwatch(runner.model.ops.device)
+        runner.set_epilogues(
+            self.verifier.acceptor.epilogues, chains.ranker.epilogues if chains else ()
+        )
+        if runner.settings.checks_at_start:
+            check_graphs(runner, verifies=True)
         for plan in target_warm_up(runner) if warm_up else ():
             self.execute(plan)
 

@@ -16,6 +16,7 @@ from specray.protocol.drafts import Distribution, Draft
 from specray.protocol.jobs import Logprob
 from specray.protocol.plans import Admission, Chunk, Verdict
 from specray.protocol.trees import merge
+from specray.worker.acceptor import Acceptor
 from specray.worker.batch import Inputs, Segments
 from specray.worker.grammar import Constraint, Grammars
 from specray.worker.logit_rows import LogitRows
@@ -36,6 +37,7 @@ class Verifier:
         self._runner = runner
         model, settings = runner.model, runner.settings
         self._sampler = Sampler(model, runner.table, model.group, settings.batch_invariant)
+        self.acceptor = Acceptor(runner, self._sampler)
         self._prompt_logprobs: dict[int, list[Logprob]] = {}  # by seq_id, until the first verdict
 
     def add(self, admission: Admission) -> None:
@@ -76,13 +78,20 @@ class Verifier:
         segments = Segments.of(*requests)
         inputs, logits = runner.forward(segments)
         rows = LogitRows([entry[1] for entry in entries], segments.num_logits, inputs.batch)
-        sampled, read_logprobs = self._sample(logits, rows, entries)
-        acceptance = runner.model.ops.accept(runner.table.tensors, inputs.batch, sampled)
-        if has_trees:
-            self._move_paths(inputs, acceptance.sources, entries)
-        if runner.is_recurrent:
-            runner.commit_states(inputs, acceptance.num_kept)
-        return lambda: self._read(acceptance.token_ids, read_logprobs(), rows, entries)
+        accepted = None
+        read_logprobs: Callable[[], dict[int, Logprob]] = _no_logprobs
+        if runner.graphs and segments.num_logits == segments.num_tokens:
+            accepted = self.acceptor.accept(inputs, logits, rows, has_trees)
+        if accepted is None:
+            sampled, read_logprobs = self._sample(logits, rows, entries)
+            acceptance = runner.model.ops.accept(runner.table.tensors, inputs.batch, sampled)
+            accepted = acceptance.token_ids
+            if has_trees:
+                self._move_paths(inputs, acceptance.sources, entries)
+            if runner.is_recurrent:
+                runner.commit_states(inputs, acceptance.num_kept)
+        wait = runner.staging.download(accepted)  # the host reads it while a head drafts
+        return lambda: self._read(wait(), read_logprobs(), rows, entries)
 
     def _load_draft(self, sequence: Sequence, chunk: Chunk) -> Draft | None:
         """The engine's draft if what it assumes was committed, and else the head's."""
@@ -107,7 +116,7 @@ class Verifier:
     ) -> tuple[Tensor, Callable[[], dict[int, Logprob]]]:
         """Each row's token, and a function that reads the wanted log-probabilities, by row."""
         if not len(rows):
-            return logits.new_empty(0, dtype=torch.int32), lambda: {}
+            return logits.new_empty(0, dtype=torch.int32), _no_logprobs
         drafted: dict[int, tuple[int, Distribution]] = {}
         masks: dict[int, NDArray[np.uint8]] = {}
         if self.constraints or self._runner.settings.rejection:
@@ -120,7 +129,7 @@ class Verifier:
                     masks.update(zip(own, constraint.masks(draft), strict=True))
         wanting = rows.where(lambda sampling: sampling.logprobs is not None)
         if not wanting:
-            return self._sampler.sample(logits, rows, drafted, masks), lambda: {}
+            return self._sampler.sample(logits, rows, drafted, masks), _no_logprobs
 
         num_top: dict[int, int] = {}  # by row
         given = []  # for each of those rows, the prompt's next token, or -1 for the sampled one
@@ -151,8 +160,6 @@ class Verifier:
     def _read(
         self, accepted: Tensor, logprobs: dict[int, Logprob], rows: LogitRows, entries: list[_Entry]
     ) -> list[Verdict]:
-        if not len(rows):
-            self._runner.synchronize()
         by_row, verdicts = accepted.tolist(), []
         for (chunk, sequence, draft, num_scored), start, end in zip(
             entries, rows.starts, rows.starts[1:], strict=False
@@ -175,6 +182,10 @@ class Verifier:
                 verdict = verdict._replace(forced=constraint.forced, error=constraint.error)
             verdicts.append(verdict)
         return verdicts
+
+
+def _no_logprobs() -> dict[int, Logprob]:
+    return {}
 
 
 def _credit(draft: Draft, token_ids: list[int]) -> Verdict:

@@ -4,9 +4,10 @@ Each pass follows the best token of the pass before. Its other choices make the 
 """
 
 from collections import abc, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +17,7 @@ from specray.protocol.drafts import Distribution, Draft, DraftOrder, confidence_
 from specray.worker.batch import Inputs, Segments
 from specray.worker.drafters.base import Drafter
 from specray.worker.drafters.choices import NUM_RANKED, Choices, build_draft, read_choices
+from specray.worker.drafters.ranker import Ranker
 from specray.worker.grammar import Constraint, allow_all
 from specray.worker.logit_bias import apply_masks
 from specray.worker.logit_rows import LogitRows
@@ -26,6 +28,15 @@ from specray.worker.sequence import Sequence
 # The logit of a token that the grammar forbids. It is finite, so that a head whose vocabulary has
 # no allowed token still has a distribution.
 _FORBIDDEN = -1e4
+
+
+class _Launched(NamedTuple):
+    """A pass whose logits have yet to be sampled."""
+
+    owners: list[int]  # the index of each row's order
+    inputs: Inputs
+    logits: Tensor
+    rows: LogitRows
 
 
 @dataclass
@@ -60,6 +71,7 @@ class ChainDrafter(Drafter):
         self._constraints = constraints
         self._reads_draft = not runner.settings.head or runner.settings.head.reads_draft
         self._sampler = Sampler(runner.model, runner.table, Group())  # it is given whole rows
+        self.ranker = Ranker(runner, self._sampler)
 
     def draft(self, orders: abc.Sequence[DraftOrder]) -> Callable[[], list[Draft]]:
         """After a verdict, all of a request's tokens but the last are computed."""
@@ -69,34 +81,63 @@ class ChainDrafter(Drafter):
         self, orders: abc.Sequence[DraftOrder], num_read: list[int]
     ) -> Callable[[], list[Draft]]:
         """The first pass computes `num_read` committed tokens for each order."""
-        table, ops = self.runner.table, self.runner.model.ops
-        sequences = [table.sequences[order.seq_id] for order in orders]
-        rows = [sequence.row for sequence in sequences]
-        table.write_chains(rows)
-        wanted = [int(order.num_tokens > 0) for order in orders]
-        segments = Segments(rows, [0] * len(rows), num_read, wanted)
-        inputs, logits = self.runner.draft(0, segments)
-        self._after_reading(inputs, sequences, num_read)
-        logit_rows = LogitRows(sequences, wanted, inputs.batch)
-        active = [index for index, is_wanted in enumerate(wanted) if is_wanted]
-        passes: list[_Pass] = []
+        runner = self.runner
+        sequences = [runner.table.sequences[order.seq_id] for order in orders]
         lengths = [order.num_tokens for order in orders]
-        survivals = {index: 1.0 for index in active if orders[index].min_survivals}
-        while active:
-            self._follow_grammars(logits, logit_rows, active, passes)
-            confidences = self.runner.draft_confidences(len(passes), inputs)
-            passes.append(self._sample(logits, logit_rows, active, confidences))
-            depth = len(passes)
-            ops.set_nodes(table.tensors, inputs.batch, passes[-1].ids, depth - 1)
+        survivals = {index: 1.0 for index, order in enumerate(orders) if order.min_survivals}
+        launched = self._launch_passes(sequences, num_read, lengths)
+        is_common = runner.graphs and any(lengths) and not (survivals or runner.settings.rejection)
+        if is_common and not any(sequence.sampling.grammar for sequence in sequences):
+            return self._rank_in_graphs(orders, sequences, launched)
+        passes: list[_Pass] = []
+        for depth, (owners, inputs, logits, rows) in enumerate(launched):
+            self._follow_grammars(logits, rows, owners, passes)
+            confidences = runner.draft_confidences(depth, inputs)
+            passes.append(self._sample(logits, rows, owners, confidences))
+            runner.model.ops.set_nodes(runner.table.tensors, inputs.batch, passes[-1].ids, depth)
             if survivals:
-                _stop_unsure(passes[-1], depth, orders, survivals, lengths)
+                _stop_unsure(passes[-1], depth + 1, orders, survivals, lengths)
+        return partial(self._read, orders, sequences, passes)
+
+    def _launch_passes(
+        self, sequences: list[Sequence], num_read: list[int], lengths: list[int]
+    ) -> Iterator[_Launched]:
+        """Before it takes the next pass, the caller sets the new nodes, and may cut `lengths`."""
+        rows = [sequence.row for sequence in sequences]
+        self.runner.table.write_chains(rows)
+        wanted = [int(length > 0) for length in lengths]
+        inputs, logits = self.runner.draft(0, Segments(rows, [0] * len(rows), num_read, wanted))
+        self._after_reading(inputs, sequences, num_read)
+        logit_rows, depth = LogitRows(sequences, wanted, inputs.batch), 0
+        active = [index for index, is_wanted in enumerate(wanted) if is_wanted]
+        while active:
+            yield _Launched(active, inputs, logits, logit_rows)
+            depth += 1
             if active := [index for index in active if lengths[index] > depth]:
                 own_rows, own_read = [rows[i] for i in active], [num_read[i] for i in active]
                 segments = self._segments(own_rows, own_read, depth)
                 inputs, logits = self.runner.draft(depth, segments)
                 own = [sequences[index] for index in active]
                 logit_rows = LogitRows(own, segments.num_logits, inputs.batch)
-        return partial(self._read, orders, sequences, passes)
+
+    def _rank_in_graphs(
+        self,
+        orders: abc.Sequence[DraftOrder],
+        sequences: list[Sequence],
+        launched: Iterator[_Launched],
+    ) -> Callable[[], list[Draft]]:
+        self.ranker.start()
+        owners = []  # by pass
+        for each in launched:
+            self.ranker.rank(each.inputs, each.logits, each.rows)
+            owners.append(each.owners)
+        wait = self.ranker.download(len(owners), len(owners[0]))
+
+        def read() -> list[Draft]:
+            passes = (dict(zip(*each, strict=False)) for each in zip(owners, wait(), strict=True))
+            return list(self._build_drafts(orders, sequences, passes).values())
+
+        return read
 
     def _after_reading(
         self, inputs: Inputs, sequences: list[Sequence], num_read: list[int]
@@ -138,25 +179,36 @@ class ChainDrafter(Drafter):
     ) -> list[Draft]:
         if not passes:
             self.runner.synchronize()
-        positions: dict[int, list[Choices]] = defaultdict(list)  # by owner
-        distributions: dict[int, list[Distribution]] = defaultdict(list)
+        drafts = self._build_drafts(orders, sequences, (each.choices for each in passes))
+        distributions: dict[int, list[Distribution]] = defaultdict(list)  # by owner
         for each in passes:
-            for owner, choices in each.choices.items():
-                positions[owner].append(choices)
             if each.sampled_from is None:
                 continue
             rows = zip(each.owners, each.sampled_from.tolist(), each.scores.tolist(), strict=True)
             for owner, *own in rows:
                 if sequences[owner].sampling.temperature:  # a greedy target just compares tokens
                     distributions[owner].append(Distribution(*own))
-        drafts = []
-        for owner, choices_so_far in positions.items():
-            start = len(sequences[owner].token_ids)
-            draft = build_draft(orders[owner], start, choices_so_far, self._name, self._reads_draft)
-            if owner in distributions:
-                draft = draft._replace(distributions=distributions[owner])
-            drafts.append(draft)
-        return drafts
+        for owner, sampled_from in distributions.items():
+            drafts[owner] = drafts[owner]._replace(distributions=sampled_from)
+        return list(drafts.values())
+
+    def _build_drafts(
+        self,
+        orders: abc.Sequence[DraftOrder],
+        sequences: list[Sequence],
+        passes: abc.Iterable[dict[int, Choices]],
+    ) -> dict[int, Draft]:
+        """Both each pass's choices and the result are by owner."""
+        positions: dict[int, list[Choices]] = defaultdict(list)
+        for each in passes:
+            for owner, choices in each.items():
+                positions[owner].append(choices)
+        return {
+            owner: build_draft(
+                orders[owner], len(sequences[owner].token_ids), own, self._name, self._reads_draft
+            )
+            for owner, own in positions.items()
+        }
 
 
 def _stop_unsure(

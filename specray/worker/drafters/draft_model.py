@@ -16,6 +16,7 @@ from specray.errors import InvalidRequestError
 from specray.protocol.drafts import MAX_NODES, Draft, DraftOrder
 from specray.protocol.plans import DraftPlan, Result
 from specray.worker.batch import Inputs, Segments
+from specray.worker.checks.graphs import check_graphs
 from specray.worker.drafters.ahead import draft_ahead
 from specray.worker.drafters.chain import ChainDrafter
 from specray.worker.grammar import Constraint, Grammars
@@ -37,6 +38,9 @@ class DraftModel(ChainDrafter):
         self._guesses: dict[int, abc.Sequence[int]] = {}  # nodes whose KV follows the tokens'
         self._unsettled: list[tuple[Sequence, int]] = []  # with the tokens that the last plan read
         self._drafts: list[Draft] = []  # of the last plan, until it is settled
+        runner.set_epilogues((), self.ranker.epilogues)
+        if runner.settings.checks_at_start:
+            check_graphs(runner, verifies=False)
         for plan in drafter_warm_up(runner):
             self.execute(plan)
 
