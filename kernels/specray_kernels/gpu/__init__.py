@@ -77,9 +77,8 @@ class TritonOps(ProductOps):
         ragged: Ragged,
         selected: Tensor | None = None,
     ) -> Tensor:
-        return attention.attend(
-            queries, heads, cache, ragged, selected, self.chip.num_multiprocessors
-        )
+        invariant = self.options.batch_invariant
+        return attention.attend(queries, heads, cache, ragged, selected, self.chip, invariant)
 
     def select_keys(
         self,
@@ -100,12 +99,13 @@ class TritonOps(ProductOps):
         inputs: Tensor,
         ragged: Ragged,
     ) -> Tensor:
-        return delta_net.forward(qkvz, ba, net, states, inputs, ragged)
+        invariant = self.options.batch_invariant
+        return delta_net.forward(qkvz, ba, net, states, inputs, ragged, invariant)
 
     def commit_delta_net(
         self, net: DeltaNetParams, states: Tensor, inputs: Tensor, ragged: Ragged, num_kept: Tensor
     ) -> None:
-        delta_net.commit(net, states, inputs, ragged, num_kept)
+        delta_net.commit(net, states, inputs, ragged, num_kept, self.options.batch_invariant)
 
     def gather(self, table: Table, batch: Batch) -> None:
         gather.gather(table, batch)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specray_kernels.gpu.fp8_cache import narrow, view_for_stores
 from specray_kernels.operands import AttentionParams, Ragged, RopeParams
 
 _TILE_HEADS = 8
@@ -29,8 +30,7 @@ def rope_store(
 ) -> None:
     _rope_store[len(qkv), heads.num_kv_heads](
         qkv,
-        cache[0],
-        cache[1],
+        *view_for_stores(cache),
         ragged.positions,
         ragged.slots,
         rope.cos_sin,
@@ -64,7 +64,8 @@ def _rotate_heads(
     heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     x += token * token_stride + heads * head_stride
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM
-    _rotate(x, x, heads < NUM_HEADS, angles, None, 0.0, DIM, PADDED_HALF)
+    halves = _rotate(x, heads < NUM_HEADS, angles, None, 0.0, DIM, PADDED_HALF)
+    _store_halves(x, halves, heads < NUM_HEADS, DIM)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
@@ -101,17 +102,19 @@ def _rope_store(
     heads = row + tl.where(is_key, NUM_HEADS + kv_head, kv_head * GROUP + members) * DIM
     if qk_norm is not None:
         qk_norm += is_key * DIM
-    out, angles = tl.where(is_key, keys + cell, heads), cos_sin + position * DIM
-    _rotate(out, heads, members <= GROUP, angles, qk_norm, eps, DIM, PADDED_HALF)
+    angles = cos_sin + position * DIM
+    halves = _rotate(heads, members <= GROUP, angles, qk_norm, eps, DIM, PADDED_HALF)
+    _store_halves(heads, halves, members < GROUP, DIM)
+    _store_halves(keys + cell + 0 * members, halves, is_key, DIM)
     if VALUE_NORM:
         value = value.to(tl.float32)
         value *= tl.rsqrt(tl.sum(value * value) / DIM + eps)
-    tl.store(values + cell + dims, value, dims < DIM)
+    tl.store(values + cell + dims, narrow(value, values.dtype.element_ty), dims < DIM)
 
 
 @triton.jit
-def _rotate(out, heads, real, angles, norms, eps, DIM: tl.constexpr, PADDED_HALF: tl.constexpr):
-    """`out`, `heads`, `real` and `norms` are [heads, 1]."""
+def _rotate(heads, real, angles, norms, eps, DIM: tl.constexpr, PADDED_HALF: tl.constexpr):
+    """The two halves of the rotated heads. `heads`, `real` and `norms` are [heads, 1]."""
     HALF: tl.constexpr = DIM // 2
     lanes = tl.arange(0, PADDED_HALF)[None, :]
     inside = lanes < HALF
@@ -124,5 +127,12 @@ def _rotate(out, heads, real, angles, norms, eps, DIM: tl.constexpr, PADDED_HALF
         second *= scale * tl.load(norms + HALF + lanes, inside, 0)
     # Several threads may hold one element, and all must have read it before any overwrites it.
     tl.debug_barrier()
-    tl.store(out + lanes, first * cos - second * sin, real & inside)
-    tl.store(out + HALF + lanes, second * cos + first * sin, real & inside)
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit
+def _store_halves(heads, halves, real, DIM: tl.constexpr):
+    lanes = tl.arange(0, halves[0].shape[1])[None, :]
+    for half in tl.static_range(2):
+        values = narrow(halves[half], heads.dtype.element_ty)
+        tl.store(heads + half * (DIM // 2) + lanes, values, real & (lanes < DIM // 2))

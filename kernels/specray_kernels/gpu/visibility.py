@@ -20,6 +20,18 @@ def visible_entries(positions, ancestors, WINDOW: tl.constexpr, FIRST_POSITION: 
 
 
 @triton.jit
+def find_entries(at, position, ancestors):
+    """The entries that hold the positions `at` on the path of one token."""
+    fork = position + 1 - _count_bits(ancestors)
+    entries = at
+    for ancestor_position in range(fork, position + 1):
+        node = _count_bits(~ancestors & (ancestors - 1))  # the lowest bit's index
+        entries = tl.where(at == ancestor_position, fork + node, entries)
+        ancestors &= ancestors - 1
+    return entries
+
+
+@triton.jit
 def _count_bits(x):
     """Of a non-negative int64. Triton's interpreter lacks libdevice's `popc`."""
     x -= (x >> 1) & 0x5555555555555555

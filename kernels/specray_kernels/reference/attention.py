@@ -34,7 +34,14 @@ def rope_store(
     real = ragged.slots >= 0
     slots, block_size = ragged.slots[real], cache.shape[3]
     for half, new in zip(cache, (keys, values), strict=True):
-        half[slots // block_size, :, slots % block_size] = new[real].to(cache.dtype)
+        half[slots // block_size, :, slots % block_size] = _narrow(new[real], cache.dtype)
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 saturates. A plain cast may give NaN instead."""
+    if dtype == torch.float8_e4m3fn:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def attend(

@@ -54,6 +54,17 @@ def find_qkv(
 
 
 @triton.jit
+def sum_rows(x, INVARIANT: tl.constexpr):
+    """`tl.sum` adds in the order of the compiler's layout, in which a pass and a commit may differ.
+    Sums of two terms have only one order."""
+    if INVARIANT:
+        for _ in tl.static_range(16):
+            if x.shape[0] > 2:
+                x = tl.sum(tl.reshape(x, 2, x.shape[0] // 2, x.shape[1]), 0)
+    return tl.sum(x, 0)
+
+
+@triton.jit
 def norm_and_gate(x, weight, gates, eps, VALUE_DIM: tl.constexpr):
     """The RMSNorm along the first axis, times SiLU(gates)."""
     gates = gates.to(tl.float32)

@@ -5,7 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.delta_net.common import VARYING, Prepared, find_tokens, head_constants
+from specray_kernels.gpu.delta_net.common import (
+    VARYING,
+    Prepared,
+    find_tokens,
+    head_constants,
+    sum_rows,
+)
 from specray_kernels.gpu.tiles import find_request
 from specray_kernels.operands import DeltaNetParams, Ragged
 
@@ -19,6 +25,7 @@ def prepare(
     net: DeltaNetParams,
     states: Tensor,
     ragged: Ragged,
+    batch_invariant: bool,
     copy_to: Tensor | None = None,  # in a pass: where the commit will find `channels` and `ba`
     num_kept: Tensor | None = None,
 ) -> Prepared:
@@ -50,7 +57,9 @@ def prepare(
         WIDTH=len(net.convolution),
         FIRST_HEAD=first_head,
         TILE_HEADS=_TILE_HEADS,
+        INVARIANT=batch_invariant,
         **constants,
+        enable_fp_fusion=not batch_invariant,
     )
     return prepared
 
@@ -78,6 +87,7 @@ def _prepare(
     WIDTH: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
     TILE_HEADS: tl.constexpr,
+    INVARIANT: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -111,7 +121,7 @@ def _prepare(
         weights = tl.load(convolution + tap * NUM_CHANNELS + columns, inside, 0)
         x = tl.fma(new.to(tl.float32) + old, weights, x)
     x *= tl.sigmoid(x)
-    scales = tl.rsqrt(tl.sum(x * x, 1)[:, None] + _LENGTH_EPS)
+    scales = tl.rsqrt(sum_rows(tl.trans(x * x), INVARIANT)[:, None] + _LENGTH_EPS)
     x *= tl.where(value_heads < 0, scales * tl.where(heads < KEY_HEADS, KEY_DIM**-0.5, 1.0), 1.0)
     tl.store(qkv + (token * NUM_HEADS + heads) * DIM + dims, x, heads < NUM_HEADS)
     if copy_to is not None:

@@ -16,6 +16,7 @@ from specray_kernels.gpu.delta_net.common import (
     find_tokens,
     head_constants,
     norm_and_gate,
+    sum_rows,
 )
 from specray_kernels.operands import DeltaNetParams, Ragged
 
@@ -29,6 +30,7 @@ def recur(
     net: DeltaNetParams,
     states: Tensor,
     ragged: Ragged,
+    batch_invariant: bool,  # then it runs all requests
     out: Tensor | None = None,  # in a pass, with the strided `gates`
     gates: Tensor | None = None,
     inputs: Tensor | None = None,  # in a commit, with `num_kept`
@@ -55,8 +57,10 @@ def recur(
         GATES_STRIDE=0 if gates is None else gates.stride(0),
         NUM_CHANNELS=net.num_channels,
         HISTORY_LEN=len(net.convolution) - 1,
+        INVARIANT=batch_invariant,
         **head_constants(net),
         num_warps=_NUM_WARPS,
+        enable_fp_fusion=not batch_invariant,
     )
 
 
@@ -79,6 +83,7 @@ def _recur(
     GATES_STRIDE: tl.constexpr,
     NUM_CHANNELS: tl.constexpr,
     HISTORY_LEN: tl.constexpr,
+    INVARIANT: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -99,7 +104,7 @@ def _recur(
             tile = head - VALUE_HEADS
             _shift_history(history, kept, count, tile, STRIDE, NUM_CHANNELS, HISTORY_LEN)
             return
-    if count > MAX_RECURRENT_TOKENS:
+    if not INVARIANT and count > MAX_RECURRENT_TOKENS:
         return
 
     dims = tl.arange(0, DIM)
@@ -118,7 +123,7 @@ def _recur(
             query, weight = tl.load(queries + dims), tl.load(norm + dims, is_value, 0)
 
         memory *= tl.exp(log_decay)
-        correction = beta * (value - tl.sum(key[:, None] * memory, 0))
+        correction = beta * (value - sum_rows(key[:, None] * memory, INVARIANT))
         memory = tl.fma(key[:, None], correction[None, :], memory)
         if out is not None:
             read = tl.sum(query.to(tl.float32)[:, None] * memory, 0)

@@ -59,6 +59,7 @@ def score(
         TILE_KEYS=_TILE_KEYS if cache.itemsize == 2 else 16,
         num_warps=_NUM_WARPS,
         num_stages=_NUM_STAGES,
+        enable_fp_fusion=False,  # so that a score does not depend on its place in the tile
     )
 
 
