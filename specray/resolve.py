@@ -18,6 +18,7 @@ from specray.models.config import read_spec
 from specray.models.head_config import find_mtp, read_head
 from specray.models.specs.gemma import GemmaSpec
 from specray.models.specs.heads import HeadSpec
+from specray.models.specs.mla import MlaSpec
 from specray.models.specs.model import ModelSpec, Source
 from specray.models.tokenizer_files import has_tokenizer
 from specray.printable import printable
@@ -147,6 +148,10 @@ def _check_arithmetic(config: EngineConfig, spec: ModelSpec) -> None:
     if not spec.is_native and (config.batch_invariant or config.kv_cache_dtype == "fp8"):
         setting = "batch_invariant" if config.batch_invariant else "kv_cache_dtype fp8"
         raise ConfigError(f"{spec.name} runs through transformers, which rules out {setting}")
+    if config.kv_cache_dtype == "fp8" and any(isinstance(x.mixer, MlaSpec) for x in spec.layers):
+        raise ConfigError(
+            f"{spec.name} caches latents, which cannot be kept in FP8; leave out --kv-cache-dtype"
+        )
     stored = [storage.format for storage in spec.scheme.storages] if spec.scheme else []
     if config.activation_dtype == "fp8" and "fp8" not in (config.quantization, *stored):
         raise ConfigError(

@@ -13,7 +13,7 @@ class PagedCache(NamedTuple):
     """So many values for each token, on one rank.
 
     It is allocated as [num_parts, blocks + 1, num_heads, block_size, head_dim], in the activations'
-    type. The last block belongs to no request: it holds slot -1, where padding may write.
+    type or in FP8. The last block belongs to no request: it holds slot -1, where padding may write.
     """
 
     num_parts: int  # 2 for keys and values
@@ -24,6 +24,14 @@ class PagedCache(NamedTuple):
     @property
     def group(self) -> int:
         return self.window
+
+    def is_fp8(self, kv_cache_dtype: str) -> bool:
+        """Only keys and values can be: neither latents, nor the features that a head keeps."""
+        return kv_cache_dtype == "fp8" and self.num_parts == 2
+
+    def count_token_bytes(self, float_bytes: int, kv_cache_dtype: str) -> int:
+        value_bytes = 1 if self.is_fp8(kv_cache_dtype) else float_bytes
+        return self.num_parts * self.num_heads * self.head_dim * value_bytes
 
 
 class RecurrentCache(NamedTuple):

@@ -31,6 +31,7 @@ class Caches:
         self._specs = specs
         self._limits = limits
         self._dtype = dtype
+        self._kv_cache_dtype = kv_cache_dtype
         self._staging = staging
 
     def count_block_bytes(self) -> dict[int, int]:
@@ -38,8 +39,8 @@ class Caches:
         totals = dict.fromkeys(self.groups, 0)
         for spec in self._specs:
             if isinstance(spec, PagedCache):
-                num_values = spec.num_parts * spec.num_heads * spec.head_dim
-                totals[spec.group] += num_values * self._limits.block_size * self._dtype.itemsize
+                token_bytes = spec.count_token_bytes(self._dtype.itemsize, self._kv_cache_dtype)
+                totals[spec.group] += token_bytes * self._limits.block_size
             else:
                 totals[spec.group] += spec.state_size * torch.float32.itemsize
         return totals
@@ -68,7 +69,7 @@ class Caches:
             writes, reads = self._staging.upload(np.array([list(sources), list(sources.values())]))
             for spec, buffer in zip(self._specs, self.buffers, strict=True):
                 if spec.group == group and isinstance(buffer, Tensor):
-                    buffer[:, writes] = buffer[:, reads]
+                    _movable(buffer)[:, writes] = _movable(buffer)[:, reads]
                 elif spec.group == group and isinstance(buffer, RecurrentBuffers):
                     buffer.states[writes] = buffer.states[reads]
 
@@ -79,12 +80,13 @@ class Caches:
             first, index = self.buffers[self._specs.index(spec)], self.groups.index(spec.group)
             if isinstance(first, Tensor):
                 stack = first.as_strided((count * len(first), *first.shape[1:]), first.stride())
-                move(stack, sources[index], destinations[index])
+                move(_movable(stack), sources[index], destinations[index])
 
     def _allocate_stack(self, spec: PagedCache, count: int, num_blocks: int) -> Tensor:
         block = spec.num_heads, self._limits.block_size, spec.head_dim
         shape = count * spec.num_parts, num_blocks, *block
-        stack = torch.empty(shape, dtype=self._dtype, device=self._staging.device)
+        dtype = torch.float8_e4m3fn if spec.is_fp8(self._kv_cache_dtype) else self._dtype
+        stack = torch.empty(shape, dtype=dtype, device=self._staging.device)
         stack[:, 0] = stack[:, -1] = 0
         return stack
 
@@ -95,6 +97,11 @@ class Caches:
         num_inputs = max(self._limits.max_num_batched_tokens, GRAPH_BUCKETS[-1])
         inputs = torch.empty(num_inputs, spec.input_size, dtype=self._dtype, device=device)
         return RecurrentBuffers(states, inputs)
+
+
+def _movable(cache: Tensor) -> Tensor:
+    """FP8 moves as bytes, which all of torch's ways to index take."""
+    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
 
 
 def _move_on_host(stack: Tensor, sources: Tensor, destinations: Tensor) -> None:
