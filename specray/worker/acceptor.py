@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from specray.worker.batch import Inputs
-from specray.worker.graphs import MAX_EPILOGUE_TOKENS, Epilogue
+from specray.worker.graphs import Epilogue
 from specray.worker.logit_rows import LogitRows
 from specray.worker.runner import Runner
 from specray.worker.sampler import Sampler, Truncation
+from specray.worker.settings import MAX_EPILOGUE_TOKENS
 
 
 class Acceptor:

@@ -17,12 +17,9 @@ from torch import Tensor
 
 from specray.worker.batch import Inputs, Segments, Shape
 from specray.worker.capture import Launch, collector_paused, open_pool
-from specray.worker.settings import GRAPH_BUCKETS
+from specray.worker.settings import GRAPH_BUCKETS, MAX_EPILOGUE_TOKENS
 
 Forward = Callable[[Inputs], Tensor]  # gathers the batch, and returns its logits
-
-# After a larger pass, a few eager launches cost less than sampling the padding would.
-MAX_EPILOGUE_TOKENS = 128
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,8 @@ from specray.models.specs.sizes import WeightSizes
 from specray.protocol.caches import Limits
 
 GRAPH_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+# After a larger pass, a few eager launches cost less than sampling the padding would.
+MAX_EPILOGUE_TOKENS = 128
 
 
 @dataclass(frozen=True)
