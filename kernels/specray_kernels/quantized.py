@@ -65,6 +65,11 @@ class Quantized:
     def with_rows(self, fields: dict[str, Any]) -> "Quantized":
         return replace(self, **fields)
 
+    def to(self, device: torch.device) -> "Quantized":
+        order = None if self.input_order is None else self.input_order.to(device)
+        moved = {name: tensor.to(device) for name, tensor in self.by_output.items()}
+        return replace(self.with_rows(moved), input_order=order)
+
     def narrow(self, num_unused: int, num_inputs: int) -> "Quantized":
         grouping = replace(self.grouping, num_unused=num_unused)
         return replace(self, grouping=grouping, num_inputs=num_inputs)

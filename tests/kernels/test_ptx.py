@@ -1,6 +1,7 @@
 """Products in 16 bits, whose codes are widened by PTX. Without a GPU, that PTX is emulated."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def emulate(ptx, dtype, *operands):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", BITS)
 def test_every_word_is_widened_exactly(format, dtype):
-    codes = pytest.importorskip("specray_kernels.gpu.codes")
+    widening = pytest.importorskip("specray_kernels.gpu.widening")
     words, bits = torch.randperm(2**16).view(-1, 2), BITS[format]
     bias = 127 if dtype == torch.bfloat16 else 15  # of its exponent
     scale = {"int4": 1, "int8": 1, "fp8": 2.0 ** (bias - 7)}.get(format, 2.0 ** (bias - 1))
@@ -63,18 +64,40 @@ def test_every_word_is_widened_exactly(format, dtype):
         as_fp8 = own.byte().view(torch.float8_e4m3fn).float()
         levels = {"int4": own, "int8": own - 128, "fp8": as_fp8}.get(format, E2M1[own & 15])
         operands = (torch.full(words.shape, x, dtype=dtype) for x in (scale, 0))
-        ptx = codes.write_ptx(format, part, dtype == torch.bfloat16)
+        ptx = widening.write_ptx(format, part, dtype == torch.bfloat16)
         result = emulate(ptx, dtype, words.short(), *operands)
         assert (result.float() == levels)[~levels.isnan()].all()
 
 
-@pytest.mark.gpu
+@pytest.fixture
+def ptx_runs(device, monkeypatch):
+    """Makes the interpreter take the path that a GPU takes."""
+    if device != "cpu":
+        return
+    widening = pytest.importorskip("specray_kernels.gpu.widening")
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def run(builder, ptx, constraints, handles, types, is_pure, pack):
+        shape, kind = handles[1].data.shape, handles[1].dtype
+        operands = (torch.tensor(x.data.view("int16")).view(-1, pack) for x in handles)
+        result = emulate(ptx, torch.bfloat16 if kind.is_bf16() else torch.float16, *operands)
+        bits = result.view(torch.int16).numpy().view(handles[1].data.dtype).reshape(shape)
+        return SimpleNamespace(get_result=lambda _: TensorHandle(bits, kind))
+
+    monkeypatch.setattr(widening, "HAS_PTX", tl.constexpr(True))
+    monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", run)
+
+
+@pytest.mark.usefixtures("ptx_runs")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", BITS)
-@pytest.mark.parametrize("num_rows", [3, 200])
-def test_a_product_is_as_exact_as_its_16_bits_allow(format, dtype, num_rows):
-    ops, weight = OnDevice(triton_ops("cuda", dtype)), make_weight(format, 300, 2000)
-    x = torch.randn(num_rows, 2000).to(dtype)
-    expected = x.double() @ widen(weight).double().T
-    error = ops.logits(x, ops.pack(weight)) - expected
-    assert error.norm() / expected.norm() < torch.finfo(dtype).eps
+def test_a_product_is_as_exact_as_its_16_bits_allow(device, format, dtype):
+    ops = OnDevice(triton_ops(device, dtype))
+    shapes = [(3, 20, 200)] if device == "cpu" else [(n, 300, 2000) for n in (3, 30, 60, 200)]
+    for num_rows, num_outputs, num_inputs in shapes:
+        weight = make_weight(format, num_outputs, num_inputs)
+        x = torch.randn(num_rows, num_inputs).to(dtype)
+        expected = x.double() @ widen(weight).double().T
+        error = ops.logits(x, ops.pack(weight)) - expected
+        assert error.norm() / expected.norm() < torch.finfo(dtype).eps

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.linear import Tiles, choose_tile_rows
+from specray_kernels.gpu.tiling import Tiles
 from specray_kernels.operands import Routing
 
 
@@ -37,15 +37,14 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return weights, ids
 
 
-def group_choices(ids: Tensor, num_experts: int) -> Tiles:
+def group_choices(ids: Tensor, num_experts: int, tile_rows: int) -> Tiles:
     """The tiles of the first product, whose rows are the choices."""
-    num_choices = ids.numel()
-    tile_rows = choose_tile_rows(2 * num_choices // num_experts)
+    num_choices, top_k = ids.numel(), ids.shape[1]
     num_tiles = min(num_choices, num_choices // tile_rows + num_experts)  # at most
-    tiles = Tiles(ids.new_empty(num_tiles), ids.new_empty(num_tiles, tile_rows), ids.shape[1])
+    experts, rows = ids.new_empty(num_tiles), ids.new_empty(num_tiles, tile_rows)
     _group_choices[num_experts,](
-        tiles.experts,
-        tiles.rows,
+        experts,
+        rows,
         ids,
         num_choices,
         num_tiles,
@@ -53,7 +52,7 @@ def group_choices(ids: Tensor, num_experts: int) -> Tiles:
         TILE_ROWS=tile_rows,
         BLOCK=512,
     )
-    return tiles
+    return Tiles(tile_rows, num_tiles, top_k, experts=experts, rows=rows, repeats=top_k)
 
 
 def sum_choices(outputs: Tensor, weights: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from specray_kernels.reference import ReferenceOps
 from specray_kernels.reference.experts import one_of
 
 FP8_MAX = 448.0
+LEAST_FP8_RANGE = 1e-30  # of a row, so that one of zeros is not divided by zero
 PIECE_WEIGHTS = 1 << 22  # unpacked at once; a few copies of them exist, in 32 bits
 
 # Gives some rows of a matrix that is no stack, as [rows, inputs] float32. Their columns are in the
@@ -72,7 +73,7 @@ class UnpackingOps(ReferenceOps):
 def round_to_fp8(x: Tensor) -> Tensor:
     """In float32. Each row is rounded to E4M3 with a scale that its largest value just fits."""
     x = x.float()
-    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-30) * (1 / FP8_MAX)
+    scales = x.abs().amax(1, keepdim=True).clamp(min=LEAST_FP8_RANGE) * (1 / FP8_MAX)
     return (x / scales).to(torch.float8_e4m3fn).float() * scales
 
 
