@@ -99,6 +99,26 @@ def test_a_token_gets_the_same_bits_from_each_heads_weight_in_any_batch(device):
     assert torch.equal(ops.linear_by_head(x[-1:], stack), whole[-1:])
 
 
+@pytest.mark.parametrize("shape", [(0, 16), (8, 0)])
+def test_a_rank_whose_share_of_a_weight_is_empty_gets_the_bias(device, shape):
+    ops, bias = OnDevice(make_ops(device, batch_invariant=True)), torch.randn(shape[0]).bfloat16()
+    result = ops.linear(torch.ones(2, shape[1]).bfloat16(), ops.pack(torch.ones(shape), bias))
+    assert torch.equal(result, bias.expand(2, -1))
+
+
+def test_rows_of_heads_and_of_experts_find_their_places_when_splits_run_in_parallel(device):
+    """More rows than the kernel adds up at once."""
+    ops = make_ops(device, batch_invariant=True)
+    ops.chip = ops.chip._replace(num_multiprocessors=8)
+    x, reference = torch.randn(20, 2, 1024).bfloat16().to(device), ops.reference()
+    stack = ops.pack(torch.randn(2, 8, 1024))
+    assert distance(ops.linear_by_head(x, stack), reference.linear_by_head(x, stack)) < EPS
+    experts = Experts(stack, ops.pack(torch.randn(2, 1024, 4)), "sigmoid")
+    choices = torch.ones(20, 1).to(device), (torch.arange(20) % 7 > 0).int()[:, None].to(device)
+    results = (each.mix_experts(x[:, 0] / 32, experts, *choices) for each in (ops, reference))
+    assert distance(*results) < 4 * EPS
+
+
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_batch_invariance_leaves_no_product_to_torch(device, batch_invariant):
     ops = make_ops(device, batch_invariant=batch_invariant)

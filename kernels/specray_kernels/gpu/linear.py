@@ -65,8 +65,8 @@ class Product:
             TILE_ROWS=tiles.size,
             TILE_OUTPUTS=tiling.outputs,
             BLOCK=tiling.inputs,
+            NUM_STAGES=tiling.num_stages,
             num_warps=tiling.num_warps,
-            num_stages=tiling.num_stages,
             enable_fp_fusion=False,  # the compiler must not choose where a sum is rounded
         )
 
@@ -98,19 +98,17 @@ def _multiply(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ):
-    tile = tl.program_id(0)
-    expert, rows = tl.zeros([], tl.int64), tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    expert = tl.zeros([], tl.int64)
     if tile_experts is not None:
-        expert = tl.load(tile_experts + tile).to(tl.int64)
+        expert = tl.load(tile_experts + tl.program_id(0)).to(tl.int64)
         if expert < 0:
             return
-        rows = tl.load(tile_rows + rows)
     if num_heads is not None:
-        expert += tile % num_heads
-        tokens = tile // num_heads * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        rows = tokens * num_heads + tile % num_heads
-    real = (rows >= 0) & (rows < num_rows)
+        expert += tl.program_id(0) % num_heads
+    places = tl.arange(0, TILE_ROWS)
+    rows, real = _find_rows(places, tile_rows, num_rows, num_heads, TILE_ROWS)
     x += (rows // REPEATS).to(tl.int64)[:, None] * NUM_INPUTS
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     own = outputs % NUM_OUTPUTS  # so that reading weights needs no mask
@@ -127,12 +125,14 @@ def _multiply(
     weights += tl.arange(0, WEIGHTS_WIDTH)[None, :]
 
     num_own = 1 if own_splits is None else own_splits
-    share = tl.cdiv(NUM_BLOCKS, num_own * tl.num_programs(2))
+    num_splits = num_own * tl.num_programs(2)
     total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for split in range(num_own):
-        first_block = (tl.program_id(2) + split) * share
+        first_block = (tl.program_id(2) + split) * NUM_BLOCKS // num_splits
+        end = (tl.program_id(2) + split + 1) * NUM_BLOCKS // num_splits
         sums = tl.zeros_like(total)
-        for block in range(first_block, tl.minimum(first_block + share, NUM_BLOCKS)):
+        # With the stages named here, Triton also fetches ahead what no `dot` takes: FP8's scales.
+        for block in tl.range(first_block, end, num_stages=NUM_STAGES):
             columns = block * BLOCK - NUM_UNUSED + tl.arange(0, BLOCK)[None, :]
             inside = tl.full([1, BLOCK], True, tl.int1)
             if NUM_BLOCKS * BLOCK != NUM_INPUTS:
@@ -152,36 +152,78 @@ def _multiply(
                     sums = tl.fma(tl.dot(codes, inputs), scales, sums)
         total += sums
 
-    is_last = True
-    if tl.num_programs(2) > 1:
-        total, is_last = _add_splits(total, real, partial_sums, counters)
-    if is_last:
-        if row_scales is not None:  # a header is 256 times its scale
-            total *= tl.load(row_scales + rows // REPEATS, real, 0)[None, :] / 256
-        if factors is not None:
-            total *= tl.load(factors + expert * NUM_OUTPUTS + own)[:, None]
-        if biases is not None:
-            total += tl.load(biases + expert * NUM_OUTPUTS + own)[:, None]
-        cells = rows.to(tl.int64)[None, :] * NUM_OUTPUTS + outputs[:, None]
-        tl.store(out + cells, total, real[None, :] & (outputs < NUM_OUTPUTS)[:, None])
+    epilogue = out, row_scales, factors, biases, expert, outputs
+    if tl.num_programs(2) == 1:
+        _store(total, rows, real, *epilogue, REPEATS, NUM_OUTPUTS)
+    else:
+        tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        splits = partial_sums + tile * tl.num_programs(2) * total.numel  # [splits, rows, outputs]
+        splits += tl.arange(0, TILE_OUTPUTS)[:, None]
+        cells = tl.program_id(2) * total.numel + places[None, :] * TILE_OUTPUTS
+        tl.store(splits + cells, total, real[None, :])
+        if _is_last(counters + tile):
+            # A piece at a time, so that a tall tile with few real rows costs what a short one does.
+            PIECE: tl.constexpr = 32 if TILE_ROWS > 64 else 16
+            for first in range(0, tl.sum(real.to(tl.int32)), PIECE):
+                piece = first + tl.arange(0, PIECE)
+                own_rows, is_real = _find_rows(piece, tile_rows, num_rows, num_heads, TILE_ROWS)
+                added = _add_splits(splits + piece[None, :] * TILE_OUTPUTS, is_real, total.numel)
+                _store(added, own_rows, is_real, *epilogue, REPEATS, NUM_OUTPUTS)
 
 
 @triton.jit
-def _add_splits(sums, real, partial_sums, counters):
-    """The last of a tile's programs to finish gets the total, which it adds up in a fixed order."""
-    tile, num_splits = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.num_programs(2)
-    cells = tl.arange(0, sums.shape[0])[:, None] + tl.arange(0, sums.shape[1]) * sums.shape[0]
-    partial_sums += tile * num_splits * sums.numel + cells
-    tl.store(partial_sums + tl.program_id(2) * sums.numel, sums, real[None, :])
+def _find_rows(places, tile_rows, num_rows, num_heads, TILE_ROWS: tl.constexpr):
+    """The rows of the result at some places of this program's tile. The real ones come first."""
+    tile = tl.program_id(0)
+    if tile_rows is not None:
+        rows = tl.load(tile_rows + tile * TILE_ROWS + places)
+    elif num_heads is not None:
+        rows = (tile // num_heads * TILE_ROWS + places) * num_heads + tile % num_heads
+    else:
+        rows = tile * TILE_ROWS + places
+    return rows, (rows >= 0) & (rows < num_rows)
+
+
+@triton.jit
+def _is_last(counter):
+    """Whether all other splits of this tile are stored. Then the counter is 0 again."""
     tl.debug_barrier()  # one thread counts for all, so all must have stored
-    is_last = tl.atomic_add(counters + tile, 1) == num_splits - 1
+    is_last = tl.atomic_add(counter, 1) == tl.num_programs(2) - 1
     if is_last:
-        tl.store(counters + tile, 0)
-        sums, num_stored = tl.zeros_like(sums), tl.where(real, num_splits, 0)[None, :]
-        # Loads wait together if they are unrolled, which only a small tile has the registers for.
-        AT_ONCE: tl.constexpr = 4 if sums.numel <= 4096 else 1
-        for first in range(0, num_splits, AT_ONCE):
-            for step in tl.static_range(AT_ONCE):
-                own = partial_sums + (first + step) * sums.numel
-                sums += tl.load(own, first + step < num_stored, 0, cache_modifier=".cg")
-    return sums, is_last
+        tl.store(counter, 0)
+    return is_last
+
+
+@triton.jit
+def _add_splits(cells, real, STRIDE: tl.constexpr):
+    total, num_stored = tl.zeros(cells.shape, tl.float32), tl.where(real, tl.num_programs(2), 0)
+    for first in range(0, tl.num_programs(2), 4):
+        for step in tl.static_range(4):  # so that four loads wait together
+            is_stored = first + step < num_stored[None, :]
+            total += tl.load(cells + (first + step) * STRIDE, is_stored, 0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _store(
+    total,
+    rows,
+    real,
+    out,
+    row_scales,
+    factors,
+    biases,
+    expert,
+    outputs,
+    REPEATS: tl.constexpr,
+    NUM_OUTPUTS: tl.constexpr,
+):
+    inside = outputs < NUM_OUTPUTS
+    if row_scales is not None:  # a header is 256 times its scale
+        total *= tl.load(row_scales + rows // REPEATS, real, 0)[None, :] * (1 / 256)
+    if factors is not None:
+        total *= tl.load(factors + expert * NUM_OUTPUTS + outputs, inside, 0)[:, None]
+    if biases is not None:
+        total += tl.load(biases + expert * NUM_OUTPUTS + outputs, inside, 0)[:, None]
+    cells = rows.to(tl.int64)[None, :] * NUM_OUTPUTS + outputs[:, None]
+    tl.store(out + cells, total, real[None, :] & inside[:, None])

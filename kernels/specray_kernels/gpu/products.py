@@ -92,7 +92,7 @@ class ProductOps(ReferenceOps):
 
     def _multiply(self, x: Tensor, matrix: Matrix, dtype: torch.dtype, tiles: Tiles) -> Tensor:
         out = x.new_empty(len(x) * tiles.repeats, matrix.num_outputs, dtype=dtype)
-        if not len(x):
+        if not out.numel():
             return out
         x = x.contiguous() if matrix.input_order is None else x.index_select(1, matrix.input_order)
         x, row_scales = fp8_rows.round_rows(x) if matrix.rounds_inputs else (x, None)
