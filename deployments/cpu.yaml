@@ -1,4 +1,4 @@
-# SmolLM2-1.7B, drafted by the 135M, on CPUs. A replica takes 9 cores and about 12 GB.
+# SmolLM2-1.7B, drafted by the 135M, on CPUs. A replica needs 9 cores and 16 GB.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
@@ -17,6 +17,6 @@ applications:
       speculative_model: HuggingFaceTB/SmolLM2-135M-Instruct
       device: cpu
       cpus_per_worker: 4
-      kv_cache_tokens: 16384
+      kv_cache_tokens: 8192  # 3.6 GB; caches may take half of the memory that the weights leave
       max_replicas: 4
       wait_for_nodes: true  # on a cluster of fixed size, false gives an error that says what is missing

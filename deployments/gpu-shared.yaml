@@ -1,4 +1,5 @@
 # Qwen3-8B and its 0.6B drafter on one GPU of 24 GB or more, for each replica.
+# Beside their weights, the smallest such GPU caches about 5,000 tokens, and an L40S 90,000.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
@@ -17,5 +18,7 @@ applications:
       speculative_model: Qwen/Qwen3-0.6B
       device: cuda
       draft_gpu: shared
+      max_num_seqs: 64  # with 256, their logits would leave the smallest GPU no cache
+      gpu_memory_utilization: 0.95
       max_replicas: 4
       wait_for_nodes: true  # on a cluster of fixed size, false gives an error that says what is missing

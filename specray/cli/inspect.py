@@ -8,7 +8,10 @@ from specray.errors import ConfigError
 from specray.inspection import report
 from specray.validation import parse
 
-_SIZE_FLAGS = "dtype", "quantization", "kv_cache_dtype", "max_model_len", "gpu_memory_utilization"
+_SIZE_FLAGS = (
+    *("dtype", "quantization", "kv_cache_dtype"),
+    *("max_model_len", "max_num_seqs", "gpu_memory_utilization"),
+)
 
 
 @with_flags(ServeConfig, "speculative_model", *SOURCE_FLAGS, *_SIZE_FLAGS, "tensor_parallel_size")

@@ -52,7 +52,7 @@ class Gpus:
     needed: dict[int, int | None]  # by a GPU's GB; None if no number is enough
     context: int  # tokens that the cache holds
     memory_share: float
-    working_bytes: int  # of each worker
+    working_bytes: int  # of each rank, beside its weights and caches
 
 
 @dataclass(frozen=True)

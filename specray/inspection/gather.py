@@ -7,19 +7,19 @@ from specray.api.tokenizer import Tokenizer
 from specray.api.tool_formats import FORMATS, name_format
 from specray.config import ServeConfig
 from specray.inspection.facts import Cache, Drafter, Facts, Format, Gpus, Template, Weights, Window
-from specray.inspection.memory import WORKING_BYTES, count_cache_bytes, count_gpus
+from specray.inspection.footprint import Footprint
+from specray.inspection.memory import GPU_BYTES, count_gpus
 from specray.models import hub
 from specray.models.config import read_json
 from specray.models.head_config import find_mtp
 from specray.models.specs.fallback import FallbackSpec
 from specray.models.specs.heads import HeadSpec
-from specray.models.specs.model import ModelSpec, Source
+from specray.models.specs.model import Source
 from specray.models.tokenizer_files import has_tokenizer, read_template
 from specray.protocol.caches import FULL_CONTEXT, RECURRENT
 from specray.resolve import resolve_with
 from specray.worker.settings import WorkerSettings
 
-_GPU_GB = (24, 80, 141)
 _DEFAULT_CONTEXT = 8192
 _FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _DEFAULT_DTYPE = "bfloat16"
@@ -54,10 +54,10 @@ def gather(config: ServeConfig) -> Facts:
     elif config.speculative_model:
         speculative_model = _describe_head(alone, target.head, float_bytes)
     context = config.max_model_len or min(spec.max_positions, _DEFAULT_CONTEXT)
-    needed = {
-        size: count_gpus(resolved, size * 10**9, context, float_bytes, draft_bytes)
-        for size in _GPU_GB
-    }
+    rank = Footprint(target, float_bytes, num_ranks)
+    drafter = Footprint(draft, draft_bytes) if draft else None
+    needed = {gb: count_gpus(rank, drafter, size, context) for gb, size in GPU_BYTES.items()}
+    working_bytes = rank.count_overhead() + rank.count_peak()
     return Facts(
         model=spec.name,
         revision=spec.revision,
@@ -69,11 +69,11 @@ def gather(config: ServeConfig) -> Facts:
             spec.num_parameters,
             alone.count_weight_bytes(float_bytes),
         ),
-        cache=_describe_cache(spec, num_ranks, float_bytes),
+        cache=_describe_cache(rank),
         own_drafter=_describe_head(alone, find_mtp(spec), float_bytes),
         speculative_model=speculative_model,
         template=_describe_template(read_template(hub.folder_of(spec.tokenizer or spec))),
-        gpus=Gpus(needed, context, target.memory_fraction, WORKING_BYTES),
+        gpus=Gpus(needed, context, target.memory_fraction, working_bytes),
         notes=resolved.notes,
         unchecked=unchecked,
     )
@@ -97,10 +97,10 @@ def _name_format(settings: WorkerSettings) -> str | None:
     return (scheme.name or scheme.format) if scheme and scheme.format else settings.quantization
 
 
-def _describe_cache(spec: ModelSpec, num_ranks: int, float_bytes: int) -> Cache:
-    sizes = count_cache_bytes(spec.layers, num_ranks, float_bytes)
+def _describe_cache(rank: Footprint) -> Cache:
+    sizes = rank.count_caches(rank.settings.model.layers)
     full, state = sizes.pop(FULL_CONTEXT, 0), sizes.pop(RECURRENT, 0)
-    return Cache(num_ranks, full, [Window(*each) for each in sorted(sizes.items())], state)
+    return Cache(rank.num_ranks, full, [Window(*each) for each in sorted(sizes.items())], state)
 
 
 def _describe_head(

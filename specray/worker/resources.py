@@ -1,5 +1,6 @@
 """How much memory and how many cores a worker may use."""
 
+import gc
 import os
 import socket
 from pathlib import Path
@@ -19,6 +20,7 @@ def device_name(device: torch.device) -> str:
 def free_bytes(device: torch.device, fraction: float) -> int:
     """What is left of a `fraction` of a GPU, or that fraction of the host's free memory."""
     if device.type == "cuda":
+        gc.collect()  # the runners of the checks at start-up are cycles that hold tensors
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return free - int(total * (1 - fraction))

@@ -55,18 +55,23 @@ def refuse(*arguments):
 def test_a_config_alone_is_enough_and_ray_is_not_imported(configs):
     code = "import sys; sys.modules['ray'] = None; from specray.cli import main; main()"
     printed = subprocess.check_output([sys.executable, "-c", code, "inspect", configs()], text=True)
-    for expected in ("llama, native", "bfloat16, about 141.1 GB", "327.7 kB a token", "3 of 80 GB"):
+    for expected in ("llama, native", "bfloat16, about 141.1 GB", "327.7 kB a token", "2 of 80 GB"):
         assert expected in printed
     assert "Not checked  the tokenizer" in printed
 
 
 def test_the_gpus_hold_the_weights_the_cache_and_room_to_work(configs):
-    """Of 141.1 GB and 8,192 tokens of 41 kB for each KV head, with 2 GB, in 90% of a GPU."""
+    """Of 141.1 GB and 8,192 tokens of 41 kB for each KV head, in 90% of 23.5 or 84.8 GB.
+
+    A rank takes about 4 GB to work in, and 2.2 GB with 64 requests.
+    """
     folder = configs()
-    assert inspect(folder)["gpus"]["needed"] == {"24": 8, "80": 3, "141": 2}
+    assert inspect(folder)["gpus"]["needed"] == {"24": 9, "80": 2, "141": 2}
+    assert inspect(folder, "--max-num-seqs", 64)["gpus"]["needed"]["24"] == 8
     assert inspect(folder, "--quantization", "int4")["gpus"]["needed"]["80"] == 1
-    assert inspect(folder, "--max-model-len", 131072)["gpus"]["needed"]["24"] == 10
+    assert inspect(folder, "--max-model-len", 131072)["gpus"]["needed"]["24"] == 12
     assert inspect(folder, "--tensor-parallel-size", 4)["cache"]["bytes_per_token"] == 81920
+    assert inspect(folder, "--kv-cache-dtype", "fp8")["cache"]["bytes_per_token"] == 163840
     few_heads = configs("few", num_attention_heads=4, num_key_value_heads=4, head_dim=128)
     assert inspect(few_heads)["gpus"]["needed"]["24"] is None
 
@@ -82,7 +87,8 @@ def test_windows_count_apart(configs):
 def test_a_draft_model_takes_room_and_must_have_the_targets_tokens(configs):
     target, draft = configs(), configs("draft", **SMALL)
     facts = inspect(target, "--speculative-model", draft, "--max-model-len", 32768)
-    assert (facts["speculative_model"]["kind"], facts["gpus"]["needed"]["24"]) == ("draft model", 9)
+    assert facts["speculative_model"]["kind"] == "draft model"
+    assert facts["gpus"]["needed"]["24"] == 10
     assert "151936" in refuse(target, "--speculative-model", configs("qwen", vocab_size=151936))[0]
     save_tokenizer(target)
     save_tokenizer(draft, swap="ab")

@@ -33,9 +33,10 @@ class HeadSpec(Source):
         """Those that have a cache of their own."""
         return ()
 
-    def count_kept_values(self, num_tokens: int, num_requests: int, num_ranks: int) -> int:
-        """The activations that a rank keeps for it beside those caches."""
-        return num_tokens * self.model.hidden_size
+    @property
+    def num_kept_features(self) -> int:
+        """The values that a rank keeps of each token, beside those caches."""
+        return self.model.hidden_size
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ class DFlashSpec(TappingSpec):
     def reads_draft(self) -> bool:
         return False
 
-    def count_kept_values(self, num_tokens: int, num_requests: int, num_ranks: int) -> int:
-        """The logits of every request's block, and as many again while they are computed."""
-        return 2 * num_requests * self.max_depth * self.draft_vocab_size // num_ranks
+    @property
+    def num_kept_features(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,9 @@ class MtpSpec(HeadSpec):
     def layers(self) -> Sequence[LayerSpec]:
         return [self.model.mtp_layer] * self.num_layers if self.model.mtp_layer else ()
 
-    def count_kept_values(self, num_tokens: int, num_requests: int, num_ranks: int) -> int:
-        return self.num_layers * num_tokens * self.model.hidden_size
+    @property
+    def num_kept_features(self) -> int:
+        return self.num_layers * self.model.hidden_size
 
 
 @dataclass(frozen=True)
