@@ -58,6 +58,10 @@ class Runner:
         self._is_eager = settings.enforce_eager or not model.spec.is_native
         self._epilogues: tuple[Sequence[Epilogue], Sequence[Epilogue]] = (), ()
 
+    @property
+    def can_capture(self) -> bool:
+        return not self._is_eager and self.model.ops.capturable and self.model.group.capturable
+
     def measure(self) -> MemoryReport:
         """Call this once all workers that share the device have loaded."""
         device = self.model.ops.device
@@ -72,7 +76,7 @@ class Runner:
         self.num_blocks, self.graphs = num_blocks, None
         self.caches.allocate(num_blocks)
         if use_graphs is None:
-            use_graphs = not self._is_eager and model.ops.capturable and model.group.capturable
+            use_graphs = self.can_capture
         passes = [] if self._is_eager else [self.model_pass, *self.head_passes]
         self.replays = Replays(model.ops, passes)
         if not use_graphs:
