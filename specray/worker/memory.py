@@ -8,7 +8,9 @@ import torch
 
 from specray.models.parallel import share
 from specray.worker.batch import Segments
+from specray.worker.drafters.choices import NUM_RANKED
 from specray.worker.reserve import Peaks, count_graph_rows, count_reserve, count_step_rows
+from specray.worker.sampler import DRAFT_TOP_K
 
 if TYPE_CHECKING:
     from specray.worker.runner import Runner
@@ -25,9 +27,7 @@ def profile_peak(runner: "Runner") -> int:
     # This does not grow with the blocks. It is mostly what recurrent mixers keep of a pass.
     fixed = _measure(partial(runner.caches.allocate, dict.fromkeys(runner.caches.groups, 1)))
     runner.table.tensors.num_tokens[0] = settings.max_model_len
-    has_graphs = model.ops.capturable and model.group.capturable and model.spec.is_native
-    has_graphs &= not settings.enforce_eager
-    num_graphed = count_graph_rows(settings.max_num_batched_tokens) if has_graphs else 0
+    num_graphed = count_graph_rows(settings.max_num_batched_tokens) if runner.can_capture else 0
     peaks = Peaks(
         largest=_measure_passes(runner, settings.max_num_batched_tokens, count_step_rows(settings)),
         graphed=_measure_passes(runner, num_graphed, num_graphed),
@@ -36,7 +36,7 @@ def profile_peak(runner: "Runner") -> int:
     )
     runner.synchronize()
     runner.caches.buffers = []
-    return fixed + count_reserve(settings, model.group.size, peaks, has_graphs)
+    return fixed + count_reserve(settings, model.group.size, peaks, runner.can_capture)
 
 
 def _measure(work: Callable[[], object]) -> int:
@@ -82,15 +82,16 @@ def _measure_head(runner: "Runner") -> int:
 def _measure_sampling(runner: "Runner") -> int:
     """For each row. It is next to nothing, unless the reference has replaced a kernel."""
     ops, count = runner.model.ops, _NUM_SAMPLED_ROWS
-    logits = torch.zeros(count, runner.model.spec.vocab_size, device=ops.device)
-    ones = logits.new_ones(count)
-    keys, ids, probs = ones.long(), ones.int(), ones / 2
+    logits = torch.randn(count, runner.model.spec.vocab_size, device=ops.device)
+    probs, ids = logits.softmax(dim=1).topk(min(DRAFT_TOP_K, logits.shape[1]))
+    ones, ids = logits.new_ones(count), ids.int()
+    keys, halves = ones.long(), ones / 2
 
     def sample() -> None:
-        ops.truncate(logits, ones, ids, probs, probs)
+        ops.truncate(logits, ones, ones.int(), halves, halves)
         ops.sample(logits, ones, keys, 0)
-        ops.rank(logits, ones, keys, 1)
+        ops.rank(logits, ones, keys, min(NUM_RANKED, logits.shape[1]))
         if runner.settings.rejection:
-            ops.reject(logits, ones, keys, ids, ids[:, None], probs[:, None])
+            ops.reject(logits, ones, keys, ids[:, 0].contiguous(), ids, probs)
 
     return _measure(sample) // count
