@@ -22,7 +22,8 @@ from specray.worker.drafters import vocabulary
 from specray.worker.drafters.draft_model import DraftModel
 from specray.worker.grammar import Grammars, allow_all
 from specray.worker.target import Target
-from specray_kernels.reference import ReferenceOps
+from specray_kernels.reference import ReferenceOps, attention
+from tests.support.attention import make_heads, stored_batch
 from tests.support.backends import triton_ops
 from tests.support.live_bytes import counting_bytes
 
@@ -171,3 +172,20 @@ def test_the_profile_runs_on_real_data_and_leaves_no_trace_in_the_text():
         return requests.token_ids(0)
 
     assert generate(profiled=True) == generate(profiled=False)
+
+
+def test_the_reference_scores_a_long_prompt_in_slabs(monkeypatch):
+    heads = make_heads(4, 2, 16, 0)
+    qkv, cache, ragged = stored_batch(heads, [(0, 50), (3, 2)], 16)
+    whole = attention.attend(qkv, heads, cache, ragged, None)
+    pairs, contexts = [], attention._contexts
+
+    def count_pairs(*arguments):
+        for each in contexts(*arguments):
+            pairs.append(each[-1].numel())
+            yield each
+
+    monkeypatch.setattr(attention, "_MAX_PAIRS", 400)
+    monkeypatch.setattr(attention, "_contexts", count_pairs)
+    torch.testing.assert_close(attention.attend(qkv, heads, cache, ragged, None), whole)
+    assert max(pairs) <= 400 < sum(pairs)

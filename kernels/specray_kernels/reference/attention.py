@@ -10,6 +10,10 @@ from specray_kernels.operands import AttentionParams, IndexerParams, Ragged, Rop
 from specray_kernels.reference.table import ancestor_mask
 from specray_kernels.table import MAX_DRAFT_NODES
 
+# Of tokens and entries, scored at once. This code replaces a failed kernel on a GPU, where a long
+# prompt's scores would not fit.
+_MAX_PAIRS = 2**20
+
 
 def rotate(x: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
     first, second = x.float().chunk(2, dim=-1)
@@ -88,17 +92,17 @@ def select_keys(
 def _contexts(
     ragged: Ragged, block_size: int, window: int, first_position: int
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each request: its tokens, the slots that any of them sees, and which sees which."""
+    """For runs of one request's tokens: those, the slots that any sees, and which sees which."""
     starts = ragged.query_starts.tolist()
     for request, length in enumerate(ragged.context_lens.tolist()):
-        tokens = slice(starts[request], starts[request + 1])
-        if tokens.start == tokens.stop:
-            continue
-        seen = _visible_entries(ragged, tokens, length, window, first_position)
-        # Other entries may lie in freed blocks, and a mask would not hide their NaN.
-        entries = seen.any(dim=0).nonzero()[:, 0]
-        blocks = ragged.block_ids[ragged.block_starts[request] + entries // block_size]
-        yield tokens, blocks * block_size + entries % block_size, seen[:, entries]
+        size, end = max(1, _MAX_PAIRS // max(1, length)), starts[request + 1]
+        for start in range(starts[request], end, size):
+            tokens = slice(start, min(start + size, end))
+            seen = _visible_entries(ragged, tokens, length, window, first_position)
+            # Other entries may lie in freed blocks, and a mask would not hide their NaN.
+            entries = seen.any(dim=0).nonzero()[:, 0]
+            blocks = ragged.block_ids[ragged.block_starts[request] + entries // block_size]
+            yield tokens, blocks * block_size + entries % block_size, seen[:, entries]
 
 
 def _visible_entries(
