@@ -60,6 +60,8 @@ class AttentionParams:
     The cache is [2, blocks, num_kv_heads, block_size, head_dim]: keys, then values. With a
     `latent_dim`, it is [1, blocks, 1, block_size, head_dim or more]: a row starts with the key, and
     the value is the key's first `latent_dim` entries.
+
+    It has the activations' type. On a GPU, keys and values may instead be float8_e4m3fn, unscaled.
     """
 
     num_heads: int

@@ -26,11 +26,11 @@ CROWD = [
     Span(508, 7),  # a prompt's chunk
     Span(61, 5, (-1, 0, 1, 2)),  # a chain
 ]
-ROWS = [1, 3, 4, 5, 11, 16]  # of the crowd's 17
+ROWS = [2, 4, 11, 16]  # of the crowd's 17
 
 
-def make_ops(device, batch_invariant, num_multiprocessors=1):
-    ops = triton_ops(device, BFLOAT16, batch_invariant=batch_invariant)
+def make_ops(device, batch_invariant, dtype=BFLOAT16, num_multiprocessors=1):
+    ops = triton_ops(device, dtype, batch_invariant=batch_invariant)
     ops.chip = ops.chip._replace(num_multiprocessors=num_multiprocessors)
     return OnDevice(ops)
 
@@ -56,25 +56,27 @@ def attend(ops, queries, heads, cache, ragged, top_k):
     return ops.attention(queries, heads, cache, ragged, selected)
 
 
-def count_changed_rows(device, heads, top_k, batch_invariant):
+def count_changed_rows(device, heads, top_k, dtype, batch_invariant):
     """The crowd has one program a tile, and a row alone has several."""
     _, cache, ragged = stored_batch(replace(heads, latent_dim=0), CROWD, 16, padding=1)
-    cache = cache[:1].to(BFLOAT16) if heads.latent_dim else cache.to(BFLOAT16)
-    queries = torch.randn(18, heads.num_heads * heads.head_dim + 40).to(BFLOAT16)
-    together = attend(make_ops(device, batch_invariant, 0), queries, heads, cache, ragged, top_k)
-    expected = attend(ReferenceOps("cpu", BFLOAT16), queries, heads, cache, ragged, top_k)
+    cache = (cache[:1] if heads.latent_dim else cache).to(dtype)
+    queries = torch.randn(18, heads.num_heads * heads.head_dim + 40).to(dtype)
+    unsplit = make_ops(device, batch_invariant, dtype, num_multiprocessors=0)
+    together = attend(unsplit, queries, heads, cache, ragged, top_k)
+    expected = attend(ReferenceOps("cpu", dtype), queries, heads, cache, ragged, top_k)
     assert_close(together[:-1], expected[:-1], atol=0.03, rtol=0.03)
-    ops, num_changed = make_ops(device, batch_invariant), 0
+    ops, num_changed = make_ops(device, batch_invariant, dtype), 0
     for row in ROWS:
         alone = attend(ops, queries[row : row + 1], heads, *decode_alone(cache, ragged, row), top_k)
         num_changed += not torch.equal(alone[0], together[row])
     return num_changed
 
 
+# Rounding to bfloat16 hides most changes in the order of a float32 sum, so some are in float32.
 KINDS = {
-    "grouped": (make_heads(4, 1, 128), 0),
-    "window": (make_heads(4, 1, 64, 70, sinks=torch.arange(4.0), soft_cap=9.0), 0),
-    "sparse latent": (make_heads(4, 1, 80, latent_dim=64, first_position=1), 258),
+    "grouped": (make_heads(4, 1, 128), 0, BFLOAT16),
+    "window": (make_heads(4, 1, 64, 70, sinks=torch.arange(4.0), soft_cap=9.0), 0, torch.float32),
+    "sparse latent": (make_heads(4, 1, 80, latent_dim=64, first_position=1), 258, torch.float32),
 }
 
 

@@ -33,21 +33,21 @@ def test_a_node_sees_its_context_and_ancestors_within_the_window(
     assert_close(any_ops.attention(qkv, heads, cache, ragged)[:-1], expected, **CLOSE)
 
 
-@pytest.mark.parametrize("padding", [0, 8], ids=["split", "whole"])
+@pytest.mark.parametrize("num_cached", [290, 90], ids=["split", "whole"])
 @pytest.mark.parametrize("feature", ["scale", "soft cap", "sinks"])
 def test_scores_may_be_scaled_or_capped_and_share_their_softmax_with_sinks(
-    any_ops, feature, padding
+    any_ops, feature, num_cached
 ):
     settings = {
         "scale": {"scale": 0.6},
         "soft cap": {"soft_cap": 0.8},
         "sinks": {"sinks": torch.tensor([-3.0, 0, 4, 60])},
     }
-    heads, spans = make_heads(4, 2, 16, **settings[feature]), [Span(290, 4, (-1, -1, 1))]
-    qkv, cache, ragged = stored_batch(heads, spans, 16, padding)
+    heads, spans = make_heads(4, 2, 16, **settings[feature]), [Span(num_cached, 4, (-1, -1, 1))]
+    qkv, cache, ragged = stored_batch(heads, spans, 16)
     queries = qkv[:, :64].contiguous()
     expected = slow_attention(queries, heads, cache, ragged, spans)
-    assert_close(any_ops.attention(queries, heads, cache, ragged)[:4], expected, **CLOSE)
+    assert_close(any_ops.attention(queries, heads, cache, ragged), expected, **CLOSE)
 
 
 def test_a_draft_may_straddle_two_parts_of_a_split_context(any_ops):
@@ -57,10 +57,10 @@ def test_a_draft_may_straddle_two_parts_of_a_split_context(any_ops):
     assert_close(any_ops.attention(qkv, heads, cache, ragged), expected, **CLOSE)
 
 
-@pytest.mark.parametrize("padding", [0, 8], ids=["split", "whole"])
-def test_a_token_before_the_first_position_gets_zeros(any_ops, padding):
-    heads = replace(make_heads(2, 1, 16), first_position=1)
-    qkv, cache, ragged = stored_batch(heads, [Span(0, 1)], 4, padding)
+@pytest.mark.parametrize("position", [260, 0], ids=["split", "whole"])
+def test_a_token_before_the_first_position_gets_zeros(any_ops, position):
+    heads = replace(make_heads(2, 1, 16), first_position=position + 1)
+    qkv, cache, ragged = stored_batch(heads, [Span(position, 1)], 4)
     assert not any_ops.attention(qkv, heads, cache, ragged)[0].any()
 
 

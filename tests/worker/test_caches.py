@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from specray.protocol.caches import Limits, PagedCache, RecurrentCache
+from specray.protocol.plans import BlockCopy
 from specray.worker import caches as module
 from specray.worker.staging import Staging
 
@@ -34,3 +35,19 @@ def test_moved_slots_get_what_their_sources_held_before(monkeypatch, dtype, move
             expected[:, write // BLOCK_SIZE, :, write % BLOCK_SIZE] = entry
         assert buffer.is_contiguous()
         assert torch.equal(buffer, expected)
+
+
+@pytest.mark.parametrize("move", ["_move_on_host", "_move_on_device"])
+def test_only_keys_and_values_are_in_fp8_and_they_are_counted_copied_and_moved(monkeypatch, move):
+    monkeypatch.setattr(module, "_move_on_host", getattr(module, move))
+    limits, staging = Limits(BLOCK_SIZE, 16, 1, 16), Staging(torch.device("cpu"))
+    caches = module.Caches([KV, FEATURES], limits, torch.bfloat16, staging, "fp8")
+    caches.allocate({0: 2})
+    kv, features = caches.buffers
+    assert (kv.dtype, features.dtype) == (torch.float8_e4m3fn, torch.bfloat16)
+    assert caches.count_block_bytes() == {0: (kv.nbytes + features.nbytes) // 3}
+
+    first_block = kv.copy_(torch.randn(kv.shape)).float()[:, 0]
+    caches.copy_blocks([BlockCopy(0, 0, 1)])
+    caches.move_slots(torch.tensor([[3]]), torch.tensor([[BLOCK_SIZE]]))
+    assert torch.equal(kv.float()[:, 1], first_block[:, :, [3, 1, 2, 3]])

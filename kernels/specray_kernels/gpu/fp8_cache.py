@@ -37,6 +37,14 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def match_cache(queries, cache):
+    """Queries in the type that the cache is cheapest to widen to, which for FP8 is float16."""
+    if cache.dtype.element_ty.primitive_bitwidth == 8 and queries.dtype == tl.bfloat16:
+        queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    return queries
+
+
+@triton.jit
 def widen(x, dtype: tl.constexpr):
     """The values that a cache's `x` stand for, exactly."""
     if x.dtype == tl.uint8:  # in a float16, the same exponent and mantissa are 1/256 of the value

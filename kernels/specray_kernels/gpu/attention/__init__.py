@@ -52,7 +52,9 @@ def choose_tiling(value_bytes: int, chip: Chip) -> Tiling:
         return Tiling(64, 64, 5)
     if value_bytes <= 512:
         return Tiling(32, 32, 5)
-    return Tiling(16, 32 if value_bytes <= 1024 else 16, 5 if chip.shared_bytes > 160_000 else 3)
+    if value_bytes <= 1024:
+        return Tiling(16, 32, 5 if chip.shared_bytes >= 160 * 1024 else 3)
+    return Tiling(16, 16, 3)
 
 
 def attend(

@@ -6,6 +6,7 @@ import triton.language as tl
 from specray_kernels.gpu.attention.schedule import find_work
 from specray_kernels.gpu.attention.softmax import empty_part, merge, normalize
 from specray_kernels.gpu.attention.stripe import read_stripe
+from specray_kernels.gpu.fp8_cache import match_cache
 from specray_kernels.gpu.visibility import visible_entries
 
 
@@ -102,7 +103,7 @@ def _attend(
             offsets = tl.minimum(rows // MEMBERS, last_offset)
             tokens, heads = (first_token + offsets).to(tl.int64), kv_head * GROUP + rows % MEMBERS
             query_rows = all_queries + (tokens * ROW_LEN + heads * (DIM + REST))[:, None]
-            queries = tl.load(query_rows + dims, inside, 0)
+            queries = match_cache(tl.load(query_rows + dims, inside, 0), keys)
             query_rests = queries  # unused
             if REST:
                 query_rests = tl.load(query_rows + DIM + rest, real[:, None] & (rest < REST), 0)

@@ -112,9 +112,10 @@ def _find_cells(
 ):
     """Where the entries start in the cache, and which of them may be read. Both are [keys, 1]."""
     stored = (entries >= start) & (entries < end)
+    entries = entries.to(tl.uint32)  # without a sign, a division by a power of two is one shift
     blocks = tl.load(table + entries // BLOCK_SIZE, stored, 0).to(tl.int64)
-    rows = blocks * (NUM_KV_HEADS * BLOCK_SIZE) + entries % BLOCK_SIZE
-    return rows[:, None] * ENTRY_LEN, stored[:, None]
+    starts = blocks * (NUM_KV_HEADS * BLOCK_SIZE * ENTRY_LEN) + entries % BLOCK_SIZE * ENTRY_LEN
+    return starts[:, None], stored[:, None]
 
 
 @triton.jit
