@@ -105,6 +105,12 @@ def test_a_head_must_be_made_for_the_target(configs):
     assert "hidden size of 4096" in refuse(target, "--speculative-model", narrow)[0]
 
 
+def test_an_fp8_cache_is_refused_for_latent_attention(configs):
+    folder = configs(model_type="deepseek_v3", num_key_value_heads=64)
+    assert inspect(folder)["native"]
+    assert "caches latents" in refuse(folder, "--kv-cache-dtype", "fp8")[0]
+
+
 def test_an_mtp_layer_is_reported_unless_the_weights_lack_it(configs, tmp_path):
     with_mtp = GLM | {"num_nextn_predict_layers": 1}
     assert inspect(configs(**with_mtp))["own_drafter"]["kind"] == "mtp"

@@ -50,7 +50,7 @@ def attend(ops, queries, heads, cache, ragged, top_k):
     """With a `top_k`, a row of `queries` ends with the indexer's queries and weights."""
     selected = None
     if top_k:
-        index_queries, weights = queries[:, -36:-4].contiguous(), queries[:, -4:].float()
+        index_queries, weights = queries[:, -36:-4].clone(), queries[:, -4:].float().clone()
         indexer = IndexerParams(4, 8, top_k, 600, heads.first_position)
         selected = ops.select_keys(index_queries, weights, indexer, cache, ragged)
     return ops.attention(queries, heads, cache, ragged, selected)
