@@ -11,6 +11,7 @@ from torch import Tensor
 
 from specray.protocol.checks import Check
 from specray.worker.batch import Inputs
+from specray.worker.capture import Launch
 from specray.worker.checks.differences import measure_error
 from specray.worker.checks.log import describe_failure
 from specray.worker.checks.scene import Role, Scene
@@ -46,11 +47,16 @@ def _check_graphs(scene: Scene, graphs: Graphs, role: Role) -> Iterator[Check]:
             inputs.load(segments)
             logits = buckets.logits[: segments.shape.num_logits]
             for part in buckets.list_parts(inputs):
-                launches = graphs.replays[part, inputs], partial(buckets.run, part, inputs)
+                replay, run = graphs.replays[part, inputs], partial(buckets.run, part, inputs)
                 if isinstance(part, Epilogue):
-                    yield _check_epilogue(scene, part, inputs, logits, launches)
+                    scene.favor_tree(logits)
+                    padded = buckets.logits[: inputs.shape.num_logits]
+                    call = partial(_call_epilogue, scene, part, inputs, padded)
+                    runs = partial(call, replay), partial(call, run)
+                    yield _compare(scene, part.name, *runs, part.outputs)
                 else:
-                    yield _compare(scene, name, *(partial(_call, x, [logits]) for x in launches))
+                    runs = partial(_call_pass, logits, replay), partial(_call_pass, logits, run)
+                    yield _compare(scene, name, *runs)
             inputs.clear()
 
     yield from check("the model", graphs.of_model, role)
@@ -58,26 +64,21 @@ def _check_graphs(scene: Scene, graphs: Graphs, role: Role) -> Iterator[Check]:
         yield from check("the head", graphs.of_head, Role.HEAD)
 
 
-def _check_epilogue(
-    scene: Scene,
-    epilogue: Epilogue,
-    inputs: Inputs,
-    logits: Tensor,
-    launches: Sequence[Callable[[], None]],
-) -> Check:
-    """Only its outputs stay, for the next epilogue."""
-    scene.favor_tree(logits)
+def _call_pass(logits: Tensor, launch: Launch) -> list[Tensor]:
+    launch()
+    return [logits]
+
+
+def _call_epilogue(
+    scene: Scene, epilogue: Epilogue, inputs: Inputs, logits: Tensor, launch: Launch
+) -> list[Tensor]:
+    """The requests do not advance, so that the next epilogue can follow the same pass."""
     state = [*scene.table, inputs.batch.offsets]
-    results = [*epilogue.outputs, *state]
-
-    def run(launch: Callable[[], None]) -> list[Tensor]:
-        rewind = _save([logits, *state])
-        launch()
-        copies = [each.clone() for each in results]
-        rewind()
-        return copies
-
-    return _compare(scene, epilogue.name, *(partial(run, x) for x in launches), epilogue.outputs)
+    rewind = _save([logits, *state])
+    launch()
+    results = [*epilogue.outputs, *(each.clone() for each in state)]
+    rewind()
+    return results
 
 
 def _check_replays(scene: Scene, role: Role) -> Iterator[Check]:
@@ -120,11 +121,6 @@ def _compare(
     if not problem and error > (_TOLERANCE if in_order else _REORDERED_TOLERANCE):
         problem = f"is off by {error:.1%}"
     return Check("graph", f"of {name}", problem, error)
-
-
-def _call(launch: Callable[[], None], results: list[Tensor]) -> list[Tensor]:
-    launch()
-    return results
 
 
 def _save(tensors: Sequence[Tensor]) -> Callable[[], None]:
