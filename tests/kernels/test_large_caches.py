@@ -33,16 +33,16 @@ def ops(request):
 def enlarge(small, dim):
     """A tensor that has `small` past 2^31 values along `dim`, and the index where that starts.
 
-    On a CPU it is a sparse file, which takes no memory. The file starts 2^31 values before the
-    tensor, so that an offset that wraps fails the test and not the process.
+    On a CPU it is a sparse file, which takes no memory, so there `small` lies past 2^32 values.
+    Then unsigned offsets wrap too, and signed ones wrap to zeros and not out of the tensor.
     """
-    start = 2**31 // small.stride(dim) + 1
+    start = 2 ** (32 if small.is_cpu else 31) // small.stride(dim) + 1
     shape = [*small.shape[:dim], start + small.shape[dim], *small.shape[dim + 1 :]]
     if small.is_cpu:
         with tempfile.TemporaryFile() as file:
-            file.truncate((2**31 + math.prod(shape)) * small.itemsize)
+            file.truncate(math.prod(shape) * small.itemsize)
             memory = mmap.mmap(file.fileno(), 0)
-        large = torch.frombuffer(memory, dtype=torch.uint8).view(small.dtype)[2**31 :].view(shape)
+        large = torch.frombuffer(memory, dtype=small.dtype).view(shape)
     else:
         large = small.new_empty(shape)
     large.narrow(dim, start, small.shape[dim]).copy_(small)
