@@ -27,7 +27,7 @@ from tests.support.graphs import CaptureError, capture, count_launches, emulate_
 from tests.support.heads import Eagle, Medusa, save_random_pair
 from tests.support.ranks import on_ranks
 
-SIZES = {"block_size": 4, "max_model_len": 64, "max_num_seqs": 3, "max_num_batched_tokens": 16}
+SIZES = {"block_size": 4, "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16}
 WITH_MTP = vary(TINY, [5], mtp=True)
 MTP = {"spec": WITH_MTP, "head": MtpSpec("", None, WITH_MTP, 0)}
 SAMPLINGS = [
