@@ -229,3 +229,12 @@ def test_under_batch_invariance_a_requests_truncation_ignores_its_company():
 
     assert on_ranks(2, widths)[0] == {2 * SAMPLINGS[1].top_k, TINY.vocab_size}
     assert on_ranks(2, lambda group: widths(group, batch_invariant=True))[0] == {TINY.vocab_size}
+
+
+def test_padding_sets_no_node_of_the_first_rows_draft():
+    requests = start(make(**MTP), True)
+    for seq_id in range(3):
+        requests.admit(seq_id, [5, 6, 7 + seq_id], Sampling(1.0, seed=seq_id))
+    drafts = requests.step([requests.prefill(seq_id, 3) for seq_id in range(3)], depth=3).drafts
+    in_table = requests.runner.table.tensors.draft_ids[:3, :3].tolist()
+    assert in_table == [draft.token_ids for draft in drafts]
