@@ -45,8 +45,11 @@ def distance(actual, expected):
     ("format", "size"),
     [("int4", 16), ("int4", 128), ("int4", 256), ("int8", 32), ("fp8", 16), ("fp8", 256)],
 )
-def test_groups_may_be_smaller_or_larger_than_a_block(device, format, size):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_groups_may_be_smaller_or_larger_than_a_block(device, format, size, capability):
     ops = make_ops(device)
+    if device == "cpu":  # one multiplies a part at a time, and the other a block
+        ops.chip = ops.chip._replace(capability=capability)
     whole = torch.randn(20, 512) * torch.rand(20, 512 // size).repeat_interleave(size, 1)
     weight = quantize(whole, Grouping(format, size)).narrow(7, 500)
     x = torch.randn(2, 500).bfloat16()

@@ -7,7 +7,7 @@ from tests.support.backends import triton_ops
 from tests.support.weights import make_weight
 
 tuning = pytest.importorskip("specray_kernels.gpu.tuning")
-TILINGS = [tuning.Tiling(outputs, 128, 4, 4) for outputs in (128, 64, 32)]
+TILINGS = [tuning.Tiling(outputs, 128, 4, 4, False) for outputs in (128, 64, 32)]
 
 
 class FakeGpu:

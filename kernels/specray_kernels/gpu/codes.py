@@ -9,7 +9,7 @@ want it. For FP8 products nothing is widened, and a block is the plain codes of 
 
     int8, int4     a scale and an offset in the activations' 16 bits; for float32, as for fp8
     fp8            the int32 of `Quantized.headers`
-    nvfp4, mxfp4   the byte of its scale
+    nvfp4, mxfp4   the byte of its scale; byte p of each int32 belongs to part p
 """
 
 import torch
@@ -47,7 +47,7 @@ def count_block_inputs(matrix: Matrix) -> int:
 def _cut(rows: Tensor, width: int) -> Tensor:
     """From [..., outputs, n] to [..., blocks, outputs, width], filled up with zeros."""
     rows = F.pad(rows, (0, -rows.shape[-1] % width))
-    return rows.unflatten(-1, (-1, width)).transpose(-3, -2).contiguous()
+    return torch.unflatten(rows, -1, (-1, width)).transpose(-3, -2).contiguous()
 
 
 def _to_words(blocks: Tensor, bits: int) -> Tensor:
@@ -68,7 +68,8 @@ def _make_headers(
         return _cut(scales, num_groups), (largest - 127.0).exp2()
     if format == "nvfp4":  # E4M3 is widened as in `Quantized.headers`
         assert factors is not None
-        return _cut(scales, num_groups), (256 * factors).contiguous()
+        by_group = _cut(scales, num_groups).unflatten(-1, (4, 2)).mT.flatten(-2)
+        return by_group, (256 * factors).contiguous()
     if format == "fp8" or dtype.itemsize == 4:
         return _cut(weight.headers(), num_groups), None
     assert weight.zeros is not None
@@ -95,7 +96,9 @@ def read_rows(matrix: Matrix, rows: Tensor) -> Tensor:
     headers = matrix.headers.transpose(0, 1)[rows].flatten(1)
     scales, zeros, factors = headers, None, None
     if matrix.factors is not None:
-        factors = matrix.factors[rows] / (256 if format == "nvfp4" else 1)
+        factors = matrix.factors[rows]
+        if format == "nvfp4":
+            scales, factors = headers.unflatten(1, (-1, 2, 4)).mT.flatten(1), factors / 256
     elif headers.is_floating_point():
         scales, offsets = headers[:, ::2].float(), headers[:, 1::2].float()
         zeros = _MIDDLES[format] - (offsets / scales).where(scales != 0, 0)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specray_kernels.gpu.tiling import Splits, Tiles, Tiling
-from specray_kernels.gpu.widening import widen
+from specray_kernels.gpu.widening import widen_block, widen_part
 from specray_kernels.operands import Matrix
 
 NUM_COUNTERS = 1024  # splits run in parallel only with at most two tiles for each multiprocessor
@@ -60,11 +60,12 @@ class Product:
             FORMAT=grouping.format if grouping else "",
             GROUP_SIZE=grouping.size if grouping else 1,
             NUM_UNUSED=grouping.num_unused if grouping else 0,
-            WEIGHTS_WIDTH=matrix.data.shape[-1] if grouping else tiling.inputs,
+            WEIGHTS_WIDTH=matrix.data.shape[-1] if grouping else 0,
             HEADERS_WIDTH=0 if headers is None else headers.shape[-1],
             TILE_ROWS=tiles.size,
             TILE_OUTPUTS=tiling.outputs,
             BLOCK=tiling.inputs,
+            BY_PART=tiling.by_part,
             NUM_STAGES=tiling.num_stages,
             num_warps=tiling.num_warps,
             enable_fp_fusion=False,  # the compiler must not choose where a sum is rounded
@@ -93,11 +94,12 @@ def _multiply(
     FORMAT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     NUM_UNUSED: tl.constexpr,
-    WEIGHTS_WIDTH: tl.constexpr,  # an output's elements in one block
-    HEADERS_WIDTH: tl.constexpr,  # likewise
+    WEIGHTS_WIDTH: tl.constexpr,  # the elements of an output's codes in one block
+    HEADERS_WIDTH: tl.constexpr,  # and of its headers
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BY_PART: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ):
     expert = tl.zeros([], tl.int64)
@@ -115,14 +117,15 @@ def _multiply(
 
     NUM_CODES: tl.constexpr = (NUM_UNUSED + NUM_INPUTS + GROUP_SIZE - 1) // GROUP_SIZE * GROUP_SIZE
     NUM_BLOCKS: tl.constexpr = (NUM_CODES + BLOCK - 1) // BLOCK
+    LIMIT: tl.constexpr = None if NUM_BLOCKS * BLOCK == NUM_INPUTS else NUM_INPUTS
     SHARING: tl.constexpr = (GROUP_SIZE + BLOCK - 1) // BLOCK  # blocks that have the same headers
     if headers is None:
         weights += (expert * NUM_OUTPUTS + own)[:, None] * NUM_INPUTS
     else:
         weights += (expert * NUM_BLOCKS * NUM_OUTPUTS + own)[:, None] * WEIGHTS_WIDTH
+        weights += tl.arange(0, WEIGHTS_WIDTH)[None, :]
         headers += (expert * (NUM_BLOCKS // SHARING) * NUM_OUTPUTS + own)[:, None] * HEADERS_WIDTH
         headers += tl.arange(0, HEADERS_WIDTH)[None, :]
-    weights += tl.arange(0, WEIGHTS_WIDTH)[None, :]
 
     num_own = 1 if own_splits is None else own_splits
     num_splits = num_own * tl.num_programs(2)
@@ -133,23 +136,27 @@ def _multiply(
         sums = tl.zeros_like(total)
         # With the stages named here, Triton also fetches ahead what no `dot` takes: FP8's scales.
         for block in tl.range(first_block, end, num_stages=NUM_STAGES):
-            columns = block * BLOCK - NUM_UNUSED + tl.arange(0, BLOCK)[None, :]
-            inside = tl.full([1, BLOCK], True, tl.int1)
-            if NUM_BLOCKS * BLOCK != NUM_INPUTS:
-                inside = (columns >= 0) & (columns < NUM_INPUTS)
-            inputs = tl.trans(tl.load(x + columns, real[:, None] & inside, 0.0))
+            start = block * BLOCK - NUM_UNUSED
             if headers is None:
-                floats = tl.load(weights + block * BLOCK, inside, 0)
-                sums = tl.dot(floats, inputs, sums, input_precision="ieee")
+                inputs = _load_columns(x, real, start, BLOCK, LIMIT)
+                floats = _load_columns(weights, None, start, BLOCK, LIMIT)
+                sums = tl.dot(floats, inputs.T, sums, input_precision="ieee")
             else:
                 codes = tl.load(weights + block * (NUM_OUTPUTS * WEIGHTS_WIDTH))
                 header = tl.load(headers + block // SHARING * (NUM_OUTPUTS * HEADERS_WIDTH))
-                if row_scales is None:
-                    floats = widen(codes, header, inputs.dtype, FORMAT)
-                    sums = tl.dot(floats, inputs, sums, input_precision="ieee")
-                else:  # FP8 tensor cores keep few bits of a sum, so each block starts from 0
-                    scales = header.to(tl.float32, bitcast=True)
-                    sums = tl.fma(tl.dot(codes, inputs), scales, sums)
+                if row_scales is not None:
+                    # FP8 tensor cores keep few bits of a sum, so each block starts from 0.
+                    unscaled = tl.dot(codes, _load_columns(x, real, start, BLOCK, LIMIT).T)
+                    sums = tl.fma(unscaled, header.to(tl.float32, bitcast=True), sums)
+                elif BY_PART:
+                    for PART in tl.static_range(BLOCK // WEIGHTS_WIDTH):
+                        part_start = start + PART * WEIGHTS_WIDTH
+                        inputs = _load_columns(x, real, part_start, WEIGHTS_WIDTH, LIMIT)
+                        floats = widen_part(codes, header, PART, inputs.dtype, FORMAT)
+                        sums = tl.dot(floats, inputs.T, sums, input_precision="ieee")
+                else:
+                    inputs = _load_columns(x, real, start, BLOCK, LIMIT)
+                    sums = tl.dot(widen_block(codes, header, inputs.dtype, FORMAT), inputs.T, sums)
         total += sums
 
     epilogue = out, row_scales, factors, biases, expert, outputs
@@ -182,6 +189,15 @@ def _find_rows(places, tile_rows, num_rows, num_heads, TILE_ROWS: tl.constexpr):
     else:
         rows = tile * TILE_ROWS + places
     return rows, (rows >= 0) & (rows < num_rows)
+
+
+@triton.jit
+def _load_columns(rows, real, start, WIDTH: tl.constexpr, LIMIT: tl.constexpr):
+    """Zeros stand for rows that are not real, and with a `LIMIT`, for columns outside it."""
+    columns, inside = start + tl.arange(0, WIDTH)[None, :], tl.full([1, WIDTH], True, tl.int1)
+    if LIMIT is not None:
+        inside = (columns >= 0) & (columns < LIMIT)
+    return tl.load(rows + columns, inside if real is None else real[:, None] & inside, 0.0)
 
 
 @triton.jit

@@ -34,6 +34,9 @@ class Tiling(NamedTuple):
     inputs: int  # of one turn of its loop
     num_warps: int
     num_stages: int
+    # Whether each part of a block of codes has a product of its own. A group of warps would wait
+    # for each. But if warps work alone, only such a chain keeps them from widening the same codes.
+    by_part: bool
 
 
 class Splits(NamedTuple):
@@ -57,14 +60,15 @@ def list_tilings(matrix: Matrix, tile_rows: int, itemsize: int, chip: Chip) -> l
         inputs = count_block_inputs(matrix)
         weight_bytes = sum(x.shape[-1] * x.itemsize for x in (matrix.data, matrix.headers))
     if itemsize == 4:  # without tensor cores
-        return [Tiling(64, inputs, 4, 1)]
+        return [Tiling(64, inputs, 4, 1, by_part=True)]
+
+    # Only the tensor cores of sm_90 and sm_100 read shared memory, and work in groups of warps.
+    by_warp = chip.capability // 10 not in (9, 10)
 
     def fit(outputs: int, num_warps: int) -> Tiling:
         num_buffers = chip.shared_bytes // (outputs * weight_bytes + tile_rows * inputs * itemsize)
-        # Only the tensor cores of sm_90 and sm_100 read shared memory. Elsewhere, one stage is in
-        # registers.
-        num_stages = num_buffers + (chip.capability // 10 not in (9, 10))
-        return Tiling(outputs, inputs, num_warps, min(num_stages, 4 if tile_rows < 128 else 3))
+        num_stages = min(num_buffers + by_warp, 4 if tile_rows < 128 else 3)  # one is in registers
+        return Tiling(outputs, inputs, num_warps, num_stages, by_part=by_warp)
 
     if tile_rows == 128:
         return [fit(128, 8), fit(64, 4)]

@@ -12,47 +12,24 @@ HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def widen(words, headers, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
-    """Weights [outputs, block], from words [outputs, width] int16 and headers [outputs, n] int32.
-
-    Spreading, splitting and joining only rename registers, as long as all that they handle comes
-    from loads and constants. With a `tl.arange` in here, the weights would pass shared memory.
-    """
-    BLOCK: tl.constexpr = words.shape[1] * 16 // _count_bits(FORMAT)
-    scales, offsets = _read_headers(headers, DTYPE, FORMAT)
-    return _widen_parts(words, _spread(scales, BLOCK), _spread(offsets, BLOCK), 0, FORMAT)
-
-
-@triton.jit
-def _widen_parts(words, scales, offsets, FIRST: tl.constexpr, FORMAT: tl.constexpr):
-    """The parts that `scales` covers. They are joined last, since PTX wants two of one part."""
-    NUM_PARTS: tl.constexpr = scales.shape[1] // words.shape[1]
-    if NUM_PARTS == 1:
-        weights = _widen_part(words, scales, offsets, FIRST, FORMAT)
-    else:
-        left_scales, right_scales = _halve(scales)
-        left_offsets, right_offsets = _halve(offsets)
-        left = _widen_parts(words, left_scales, left_offsets, FIRST, FORMAT)
-        right = _widen_parts(words, right_scales, right_offsets, FIRST + NUM_PARTS // 2, FORMAT)
-        weights = tl.join(left, right).permute(0, 2, 1).reshape(scales.shape)
+def widen_block(words, headers, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+    """All parts, side by side."""
+    weights = _join(
+        widen_part(words, headers, 0, DTYPE, FORMAT), widen_part(words, headers, 1, DTYPE, FORMAT)
+    )
+    if _count_bits(FORMAT) == 4:
+        third = widen_part(words, headers, 2, DTYPE, FORMAT)
+        weights = _join(weights, _join(third, widen_part(words, headers, 3, DTYPE, FORMAT)))
     return weights
 
 
 @triton.jit
-def _halve(x):
-    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@triton.jit
-def _spread(x, WIDTH: tl.constexpr):
-    repeated = x[:, :, None].broadcast_to(x.shape[0], x.shape[1], WIDTH // x.shape[1])
-    return repeated.reshape(x.shape[0], WIDTH)
-
-
-@triton.jit
-def _widen_part(words, scales, offsets, PART: tl.constexpr, FORMAT: tl.constexpr):
-    if HAS_PTX and scales.dtype != tl.float32:
-        PTX: tl.constexpr = write_ptx(FORMAT, PART, scales.dtype == tl.bfloat16)
+def widen_part(words, headers, PART: tl.constexpr, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+    """Weights [outputs, width], from words [outputs, width] int16 and headers [outputs, n]."""
+    scales, offsets = _read_headers(_pick_headers(headers, PART, FORMAT), DTYPE, FORMAT)
+    scales, offsets = _spread(scales, words), _spread(offsets, words)
+    if HAS_PTX and not DTYPE.is_fp32():
+        PTX: tl.constexpr = write_ptx(FORMAT, PART, DTYPE.is_bf16())
         weights = tl.inline_asm_elementwise(
             PTX, "=r,r,r,r", [words, scales, offsets], scales.dtype, is_pure=True, pack=2
         )
@@ -68,9 +45,21 @@ def _widen_part(words, scales, offsets, PART: tl.constexpr, FORMAT: tl.constexpr
             else:
                 bits = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16)
                 levels = bits.to(tl.float16, bitcast=True).to(tl.float32)
-            levels *= 2.0**-112 if scales.dtype == tl.bfloat16 else 1.0
-        weights = (levels * scales + offsets).to(scales.dtype)
+            levels *= 2.0**-112 if DTYPE.is_bf16() else 1.0
+        weights = (levels * scales + offsets).to(DTYPE)
     return weights
+
+
+@triton.jit
+def _pick_headers(headers, PART: tl.constexpr, FORMAT: tl.constexpr):
+    """Those of one part's groups."""
+    if FORMAT == "nvfp4" or FORMAT == "mxfp4":
+        headers >>= 8 * PART
+    elif _count_bits(FORMAT) == 4:
+        headers = _pick_half(_pick_half(headers, PART // 2), PART % 2)
+    else:
+        headers = _pick_half(headers, PART)
+    return headers
 
 
 @triton.jit
@@ -89,14 +78,10 @@ def _read_headers(headers, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
         GAIN: tl.constexpr = 2.0**112 if DTYPE.is_bf16() else 1.0
         if FORMAT == "fp8":
             scales = headers.to(tl.float32, bitcast=True) * GAIN
+        elif FORMAT == "nvfp4":
+            scales = _widen_e4m3(headers) * (GAIN * 2.0**14)
         else:
-            codes = tl.interleave(headers, headers >> 16)
-            codes = tl.interleave(codes, codes >> 8)
-            if FORMAT == "nvfp4":
-                scales = _widen_e4m3(codes)
-            else:
-                scales = ((codes & 255) << 23).to(tl.float32, bitcast=True)
-            scales *= GAIN * 2.0**14
+            scales = ((headers & 255) << 23).to(tl.float32, bitcast=True) * (GAIN * 2.0**14)
         scales = scales.to(DTYPE)
         offsets = tl.zeros_like(scales)
     return scales, offsets
@@ -107,6 +92,29 @@ def _widen_e4m3(codes):
     """The lowest byte's value, divided by 256. An A100 has no fp8 type."""
     bits = ((codes & 128) << 8 | (codes & 127) << 7).to(tl.uint16)
     return bits.to(tl.float16, bitcast=True).to(tl.float32)
+
+
+# These three only rename registers, as long as all that they handle comes from loads and constants.
+# If a `tl.arange` fed them, the weights would pass through shared memory.
+
+
+@triton.jit
+def _join(left, right):
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def _pick_half(x, HALF: tl.constexpr):
+    """A single column belongs to both halves."""
+    if x.shape[1] > 1:
+        x = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()[HALF]
+    return x
+
+
+@triton.jit
+def _spread(x, like):
+    repeated = x[:, :, None].broadcast_to(x.shape[0], x.shape[1], like.shape[1] // x.shape[1])
+    return repeated.reshape(like.shape)
 
 
 @triton.constexpr_function
