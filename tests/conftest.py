@@ -40,7 +40,7 @@ def _group(item):
             return 0, "cluster"
         return (1, "ray-server") if "server" in item.fixturenames else (2, None)
     # Long tests, which must not be left for the end.
-    if item.path.name == "test_triton.py" or item.get_closest_marker("hub"):
+    if item.path.name in ("test_compiled.py", "test_triton.py") or item.get_closest_marker("hub"):
         return 2, None
     if "overlay" in item.fixturenames:
         return 3, "kubernetes"

@@ -9,6 +9,7 @@ import functools
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
@@ -47,8 +48,12 @@ class Launch:
         by_name = dict(zip(kernel.arg_names, specialisation, strict=True))
         self.constants = {name: x for name, (kind, x) in by_name.items() if kind == "constexpr"}
         self.constants |= options
-        # Launches share a compilation exactly if their names and keys are equal.
-        self.key = by_name | options
+        self.types = {name: kind for name, (kind, _) in by_name.items() if kind != "constexpr"}
+        self._key = by_name | options
+        self.identity = kernel, repr(self._key)  # equal exactly if two launches share a compilation
+
+    def differences(self, other):
+        return {name: x for name, x in self._key.items() if other._key.get(name) != x}
 
     def compile(self, capability):
         backend = _backend(capability)
@@ -74,17 +79,22 @@ class Compiled:
         return {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", usage)}
 
     @property
-    def tensor_core_instructions(self):
-        return sorted(set(re.findall(r"\b(mma|wgmma|tcgen05)\.(?:sync|mma)", self.ptx)))
+    def products(self):
+        """The kinds of tensor-core instruction, such as `wgmma`, or `mma:e4m3` for FP8 operands."""
+        found = re.findall(r"\b(mma|wgmma|tcgen05)\.(?:sync|mma)(\S*)", self.ptx)
+        return {kind + ":e4m3" * bool(re.search("e4m3|f8f6f4", rest)) for kind, rest in found}
 
     @property
-    def widest_load(self):
-        """In bytes for each thread, from global memory."""
-        widths = [16] if "cp.async.bulk" in self.ptx else []
-        for count, bits in re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", self.ptx):
-            widths.append(int(count or 1) * int(bits) // 8)
+    def loads(self):
+        """How many instructions read global memory, by the bytes that a thread reads with each."""
+        plain = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", self.ptx)
         copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, (\w+)", self.ptx)
-        return max([*widths, *(int(size, 0) for size in copies)], default=0)
+        sizes = [int(count or 1) * int(bits) // 8 for count, bits in plain]
+        return Counter(sizes + [int(size, 0) for size in copies])
+
+    @property
+    def is_pipelined(self):
+        return "cp.async" in self.ptx
 
 
 @contextlib.contextmanager
