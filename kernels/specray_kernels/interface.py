@@ -45,7 +45,7 @@ class Ops(Protocol):
         """Move a weight [outputs, inputs], or a stack [n, outputs, inputs], to the device."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """[T, inputs] -> [T, outputs]."""
+        """[T, inputs] -> [T, outputs]. It first rounds `x` if `Matrix.rounds_inputs` says so."""
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear`, with its sums kept in float32."""

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from specray_kernels import Experts, KernelOptions, select_ops
 from specray_kernels.quantized import Grouping, join, quantize, widen
+from specray_kernels.reference.unpacking import round_to_fp8
 from tests.support.backends import OnDevice, triton_ops
 from tests.support.weights import make_weight
 
@@ -146,6 +147,15 @@ def test_fp8_products_round_each_row_by_its_own_scale(device, size):
         result = each.logits((levels * scales).bfloat16(), each.pack(weight, bias))
         assert distance(result[:3], expected[:3]) < 2e-3  # FP8 tensor cores sum in 14 bits
         assert not result[3].any()
+
+
+def test_rows_are_rounded_to_the_very_bits_of_the_reference(device):
+    make_ops(device, fp8_products=True)
+    from specray_kernels.gpu.fp8_rows import round_rows
+
+    x = torch.randn(4, 3000).bfloat16().to(device)
+    values, scales = round_rows(x)
+    assert torch.equal(values.float() * scales[:, None], round_to_fp8(x))
 
 
 def test_fp8_experts_do_the_arithmetic_of_the_reference(device):

@@ -29,5 +29,9 @@ def _round_rows(out, scales, x, least_range, step, WIDTH: tl.constexpr, BLOCK: t
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values)), least_range) * step
     tl.store(scales + row, scale)
-    rounded = tl.div_rn(values, scale).to(tl.float8e4nv)
+    # On sm_89, Triton 3.6 and 3.7 first cut off the 13 bits that float16 lacks. If any of those is
+    # set, so is the bit above them here, which keeps a value past a tie from looking like the tie.
+    bits = tl.div_rn(values, scale).to(tl.int32, bitcast=True)
+    bits |= (bits & 0x1FFF) + 0x1FFF & 0x2000
+    rounded = bits.to(tl.float32, bitcast=True).to(tl.float8e4nv)
     tl.store(out + row * WIDTH + columns, rounded, columns < WIDTH)
