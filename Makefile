@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 CSRC := $(wildcard kernels/specray_kernels/cpu/csrc/*)
 PROTO := specray/api/proto/inference.proto
 
-.PHONY: run install test test-kernels lint proto constraints
+.PHONY: run install test test-kernels compile-kernels lint proto constraints
 
 run: install
 	$(BIN)/specray serve $(ARGS)
@@ -17,6 +17,10 @@ test: install
 test-kernels: install
 	$(PYTEST) tests/kernels $(ARGS)
 
+# All models and tilings for each chip, where the tests take a sample. It takes minutes a chip.
+compile-kernels: install
+	$(BIN)/python -m tests.kernels.compile_kernels $(or $(ARGS),80 86 89 90 100)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,10 +31,10 @@ proto: install
 	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -I . --python_out=. --grpc_python_out=. \
 		--mypy_out=. --mypy_grpc_out=. $(PROTO)
 
-# Triton is left to torch, whose CUDA builds pin it.
+# Triton must stay at the version that this torch's CUDA build pins, or the image will not build.
 constraints:
 	{ echo "# The tested versions. Written by 'make constraints'."; \
-	  $(BIN)/pip freeze --exclude-editable --exclude triton | sed 's/+cpu$$//'; } > constraints.txt
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
 
 .venv/.installed: pyproject.toml setup.py constraints.txt $(CSRC)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("specray needs Python 3.11 or later: make PYTHON=python3.11")'
