@@ -17,7 +17,8 @@ class Chip(NamedTuple):
             return H100
         own = torch.cuda.get_device_properties(device)
         capability = 10 * own.major + own.minor
-        return cls(capability, own.multi_processor_count, own.shared_memory_per_block_optin)
+        shared_bytes = own.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(capability, own.multi_processor_count, shared_bytes)
 
 
 H100 = Chip(90, 132, 227 * 1024)

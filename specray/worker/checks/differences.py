@@ -60,7 +60,7 @@ def _row_errors(actual: Tensor, expected: Tensor) -> Tensor:
         return (actual != expected).any(dim=1).float()
     actual, expected = actual.float(), expected.float()
     same = (actual == expected) | (actual.isnan() & expected.isnan())
-    distances = (actual - expected).masked_fill_(same, 0).norm(dim=1)
+    distances: Tensor = (actual - expected).masked_fill_(same, 0).norm(dim=1)
     lengths = expected.nan_to_num(0, 0, 0).norm(dim=1)
     lengths = torch.maximum(lengths, lengths.mean()).clamp(min=1e-20)
     return (distances / lengths).nan_to_num(1, 1).clamp(max=1)
