@@ -43,17 +43,19 @@ _FREE_STRIPING = Striping(128, 64)
 _FIXED_STRIPING = Striping(256, 16)
 
 
-def choose_tiling(value_bytes: int, chip: Chip) -> Tiling:
+def choose_tiling(value_bytes: int, is_fp8: bool, chip: Chip) -> Tiling:
     """Wider heads get smaller tiles, so that they fit in registers and in shared memory.
 
-    The block table's loads take half of the stages, so five keep two tiles of keys in flight.
+    FP8 is widened in registers. Only sm_90 and sm_100 multiply it from shared memory after that,
+    and only in tiles of 64 queries. The block table's loads take half of the stages, so five keep
+    two tiles of keys in flight.
     """
     if value_bytes <= 256:
-        return Tiling(64, 64, 5)
+        return Tiling(64, 32 if is_fp8 and not 90 <= chip.capability < 120 else 64, 5)
     if value_bytes <= 512:
         return Tiling(32, 32, 5)
     if value_bytes <= 1024:
-        return Tiling(16, 32, 5 if chip.shared_bytes >= 160 * 1024 else 3)
+        return Tiling(16, 16 if is_fp8 else 32, 5 if chip.shared_bytes >= 160 * 1024 else 3)
     return Tiling(16, 16, 3)
 
 
@@ -68,7 +70,7 @@ def attend(
 ) -> Tensor:
     num_tokens, num_requests, dim = len(queries), len(ragged.context_lens), heads.value_dim
     group, padded_dim = heads.num_heads // heads.num_kv_heads, _pad(dim)
-    tiling = choose_tiling(padded_dim * queries.itemsize, chip)
+    tiling = choose_tiling(padded_dim * queries.itemsize, cache.itemsize == 1, chip)
     striping = _FIXED_STRIPING if batch_invariant else _FREE_STRIPING
     # Tokens that have selected their own entries cannot share a tile.
     members = group if selected is None else group + -group % tiling.queries
@@ -78,8 +80,9 @@ def attend(
     budget = chip.num_multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR // heads.num_kv_heads
     most_stripes = budget // 2 * striping.most_stripes if batch_invariant else budget
     most_parts = min(most_stripes * tiling.queries // members, num_tokens * striping.most_stripes)
-    part_sums = queries.new_empty(most_parts + 1, heads.num_heads, dim, dtype=torch.float32)
-    part_scales = part_sums.new_empty(most_parts + 1, heads.num_heads, 2)
+    most_parts = max(most_parts, 1)  # an empty tensor has no address
+    part_sums = queries.new_empty(most_parts, heads.num_heads, dim, dtype=torch.float32)
+    part_scales = part_sums.new_empty(most_parts, heads.num_heads, 2)
     token_parts = queries.new_empty(num_tokens, 2, dtype=torch.int32)
     out, cache = queries.new_empty(num_tokens, heads.num_heads * dim), view_for_loads(cache, chip)
 
