@@ -37,15 +37,20 @@ def rope_store(
 
     real = ragged.slots >= 0
     slots, block_size = ragged.slots[real], cache.shape[3]
-    for half, new in zip(cache, (keys, values), strict=True):
-        half[slots // block_size, :, slots % block_size] = _narrow(new[real], cache.dtype)
+    for half, new in zip(_indexable(cache), (keys, values), strict=True):
+        half[slots // block_size, :, slots % block_size] = _indexable(_narrow(new[real], cache))
 
 
-def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP8 saturates. A plain cast may give NaN instead."""
-    if dtype == torch.float8_e4m3fn:
-        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return x.to(dtype)
+def _indexable(x: Tensor) -> Tensor:
+    """FP8 as bytes, which all of torch's ways to index take."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def _narrow(x: Tensor, cache: Tensor) -> Tensor:
+    """To the cache's type. FP8 saturates, where a plain cast may give NaN."""
+    if cache.dtype == torch.float8_e4m3fn:
+        x = x.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
+    return x.to(cache.dtype)
 
 
 def attend(
@@ -58,7 +63,8 @@ def attend(
     for tokens, slots, seen in _contexts(ragged, block_size, heads.window, heads.first_position):
         if selected is not None:
             seen = torch.stack([torch.isin(slots, row) for row in selected[tokens]])
-        rows = cache[:, slots // block_size, :, slots % block_size].float()
+        rows = _indexable(cache)[:, slots // block_size, :, slots % block_size]
+        rows = rows.view(cache.dtype).float()
         keys, values = rows[:, 0, :, : heads.head_dim], rows[:, -1, :, : heads.value_dim]
         # t: token, h: KV head, g: query head of its group, e: entry, d: dimension
         scores = torch.einsum("thgd,ehd->thge", queries[tokens], keys) * heads.scale
