@@ -81,7 +81,7 @@ def make_scheme(
     widest = max((x.format for x in storages if x.format), key=BITS.__getitem__, default="")
     asked = {"activations": "/".join(sorted(set(activations))), "KV cache": kv_cache}
     kept = " and ".join(f"the {what} ({format})" for what, format in asked.items() if format)
-    note = kept and f"kept in 16 bits or more, though its config asks for fewer: {kept}"
+    note = kept and f"by default in 16 bits or more, though its config asks for fewer: {kept}"
     return Scheme(widest, tuple(dict.fromkeys(tiles)), name, note, zero_offset, tuple(storages))
 
 
