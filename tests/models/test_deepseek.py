@@ -10,7 +10,6 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from specray.synthetic.models import RandomWeights
 from specray import LLM, SamplingParams, SpeculationParams
 from specray.errors import ConfigError
 from specray.models.config import parse_spec
@@ -20,6 +19,7 @@ from specray.models.specs.model import Source
 from specray.protocol.caches import PagedCache
 from specray.protocol.drafts import Draft
 from specray.protocol.jobs import Sampling
+from specray.synthetic.models import RandomWeights
 from specray_kernels.reference import ReferenceOps
 from tests.models.test_heads import check_logits as check_head_logits
 from tests.support.conformance import check_ranks, check_serving
