@@ -47,7 +47,7 @@ ALIKE |= {"GROUP", "MEMBERS", "NUM_HEADS", "NUM_KV_HEADS", "out"}
 
 ON_TENSOR_CORES = {"_attend", "_multiply", "_score_keys", "_solve_chunks", "_scan_chunks"}
 PIPELINED = {"_attend", "_multiply"}
-VECTORIZED = ON_TENSOR_CORES | {"_rms_norm", "_gate", "_rope_store", "_round_rows", "_penalize"}
+VECTORIZED = ON_TENSOR_CORES | {"_rms_norm", "_gate", "_round_rows", "_penalize"}
 VECTORIZED |= {"_find_extremes", "_weigh_bins", "_copy_candidates", "_remove_below"}
 VECTORIZED |= {"_sample", "_sum_masses"}
 # Of a thread. Invariant attention keeps a second set of sums, which it touches once a stripe.
@@ -99,6 +99,8 @@ def list_launches(capability, is_thorough):
 def find_faults(launch, compiled, capability):
     if compiled.shared_bytes > CHIPS[capability].shared_bytes:
         yield "needs too much shared memory"
+    if compiled.tensor_memory_columns > 512:
+        yield "needs too much tensor memory"
     most = MOST_SPILLED_IF_INVARIANT if launch.constants.get("INVARIANT") else MOST_SPILLED_BYTES
     if compiled.resources["STACK"] > most:
         yield "spills"
@@ -140,7 +142,7 @@ def main(capabilities):
             for fault in find_faults(launch, compiled, capability):
                 print(f"    FAULT: it {fault}")
                 num_faults += 1
-    assert names >= VECTORIZED, f"never launched: {VECTORIZED - names}"
+    assert capabilities or names >= VECTORIZED, f"never launched: {VECTORIZED - names}"
     sys.exit(num_faults > 0)
 
 

@@ -59,12 +59,14 @@ class Launch:
         backend = _backend(capability)
         options, *source = self._kernel._pack_args(backend, self._keywords, *self._bound)
         kernel = triton.compile(ASTSource(self._kernel, *source), backend.target, vars(options))
-        return Compiled(kernel.metadata.shared, kernel.asm["ptx"], kernel.asm["cubin"])
+        memory = kernel.metadata.shared, kernel.metadata.tmem_size or 0
+        return Compiled(*memory, kernel.asm["ptx"], kernel.asm["cubin"])
 
 
 @dataclass
 class Compiled:
     shared_bytes: int
+    tensor_memory_columns: int  # from sm_100 on
     ptx: str
     cubin: bytes
 
