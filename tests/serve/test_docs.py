@@ -69,7 +69,7 @@ def test_shell(example, server, tiny, tmp_path, monkeypatch):
             command = typer.main.get_command(app).commands["serve"]
             given = command.make_context("serve", arguments[1:]).params
             CommandConfig(**{name: value for name, value in given.items() if value})
-        elif program == "specray" and arguments[0] in ("drain", "train-head", "bench"):
+        elif program == "specray" and arguments[0] in ("drain", "train-head", "bench", "selftest"):
             command = typer.main.get_command(app).commands[arguments[0]]
             command.make_context(arguments[0], arguments[1:])
         elif program == "specray":
