@@ -48,6 +48,7 @@ def install():
         return lambda *arguments: begin("drafter") or method(*arguments)
 
     Decoder.embed, CpuOps.logits, Connection.recv_bytes = timed_embed, padded_logits, noting_receive
+    CpuOps.record = lambda _, run: (run(), None)  # a replay would bypass the probe
     head = sys.modules["specray.worker.runner"].Head
     for name in {"predict", "draft"} & set(vars(head)):
         setattr(head, name, timed(getattr(head, name)))
