@@ -50,8 +50,9 @@ def install():
     Decoder.embed, CpuOps.logits, Connection.recv_bytes = timed_embed, padded_logits, noting_receive
     CpuOps.record = lambda _, run: (run(), None)  # a replay would bypass the probe
     head = sys.modules["specray.worker.runner"].Head
-    for name in {"predict", "draft"} & set(vars(head)):
-        setattr(head, name, timed(getattr(head, name)))
+    for kind in (head, *head.__subclasses__()):
+        for name in {"predict", "draft"} & set(vars(kind)):
+            setattr(kind, name, timed(getattr(kind, name)))
 
 
 class AfterLoading(importlib.abc.MetaPathFinder):
