@@ -41,7 +41,7 @@ def served_subjects(config: ResolvedConfig) -> list[Subject]:
 
 
 def built_in_subjects(device: str, **changes: Any) -> list[Subject]:
-    """Together they use every kernel. `changes` are fields of WorkerSettings, for all of them."""
+    """Together they use every op. `changes` are fields of WorkerSettings, for all of them."""
     on_gpu = device == "cuda"
     base, kinds = (shapes.SMALL, shapes.SMALL_KINDS) if on_gpu else (models.TINY, shapes.TINY_KINDS)
     with_mtp = models.vary(base, experts=True, mtp=True)

@@ -28,7 +28,7 @@ class Target:
             self.execute(plan)
 
     def execute(self, plan: Plan) -> Result:
-        """Without grammars, it waits for the device once, after everything has been launched."""
+        """Without grammars, it waits for the device only after everything has been launched."""
         with self.runner.step():
             return self._execute(plan)
 
