@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from specray_kernels.quantized import Grouping
@@ -144,3 +145,8 @@ class Experts:
     gate_up: Matrix
     down: Matrix
     activation: Activation
+
+
+def fp8_as_bytes(x: Tensor) -> Tensor:
+    """Any other type stays. All of torch's ways to index take bytes, and so do all chips."""
+    return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x

@@ -14,7 +14,7 @@ BITS = {"int8": 8, "int4": 4, "fp8": 8, "nvfp4": 4, "mxfp4": 4}
 GROUP_UNIT, MAX_GROUP_SIZE = 16, 256  # a group's size is a multiple of the first
 
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)  # E2M1
-_FP8_MAX = 448.0
+FP8_MAX = 448.0
 _NUM_FITS = 2
 _CHUNK_WEIGHTS = 1 << 18  # quantized at once on a CPU, so that their copies stay in the cache
 _MANY_WEIGHTS = 1 << 21  # widening fewer is not worth a warning
@@ -160,8 +160,8 @@ def quantize(weight: Tensor, grouping: Grouping) -> Quantized:
 
 
 def _to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scales = _round_scales(groups.abs().amax(2, keepdim=True) / _FP8_MAX)
-    codes = (groups / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+    scales = _round_scales(groups.abs().amax(2, keepdim=True) / FP8_MAX)
+    codes = (groups / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
     return codes.view(torch.uint8), scales, torch.zeros_like(scales)
 
 

@@ -14,6 +14,7 @@ from specray.selftest import answers, timing
 from specray.selftest.answers import Answer, Tolerance
 from specray.selftest.findings import Checked, Finding, Place, Skipped, Timed
 from specray.selftest.subjects import Subject
+from specray.worker.checks.kernels import count_fewest_bits
 from specray.worker.checks.log import describe_failure
 from specray.worker.checks.requests import Requests
 from specray.worker.resources import usable_cores
@@ -25,6 +26,8 @@ _MAX_LEN = 512
 _DRAFT_IDS = [1, 2, 3, 4]
 _REPEATS = {"cpu": 5, "cuda": 30}
 _READ_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}  # far more than any cache holds
+# By `count_fewest_bits`, for sums in another order. A wrong context gives a difference of about 1.
+_TOLERANCES = {8: Tolerance(0.4, 0.4), 16: Tolerance(0.2, 0.25), 32: Tolerance(0.02, 0.05)}
 
 
 def examine(subjects: Sequence[Subject], group: Group, send: Send) -> None:
@@ -73,7 +76,7 @@ def _run(
     requests = Requests(runner, answers.NUM_REQUESTS, min(_MAX_LEN, settings.max_model_len))
     for check in runner.checks.results:
         send(Checked(place, check))
-    rounding, plain = _choose_tolerance(runner), answers.decode_plainly(requests)
+    rounding, plain = _TOLERANCES[count_fewest_bits(runner)], answers.decode_plainly(requests)
     if on_one_rank:
         send(Checked(place, answers.compare_ranks(requests, on_one_rank, rounding)))
     allowed = answers.EXACT if _is_batch_invariant(runner) else rounding
@@ -88,16 +91,6 @@ def _is_batch_invariant(runner: Runner) -> bool:
     has_c_kernels = ops.device.type == "cpu" and ops.name not in ("reference", "triton")
     is_native = runner.model.spec.is_native and not runner.checks.fallbacks
     return is_native and (has_c_kernels or runner.settings.batch_invariant)
-
-
-def _choose_tolerance(runner: Runner) -> Tolerance:
-    """For sums in another order. A wrong context changes log-probabilities by 1 or more."""
-    settings = runner.settings
-    if "fp8" in (settings.activation_dtype, settings.kv_cache_dtype):
-        return Tolerance(0.4, 0.4)
-    if runner.model.ops.activation_dtype.itemsize == 2 or settings.activation_dtype == "bfloat16":
-        return Tolerance(0.2, 0.25)
-    return Tolerance(0.02, 0.05)
 
 
 def _time(requests: Requests, place: Place) -> Timed:

@@ -12,6 +12,7 @@ from specray.protocol.caches import CacheSpec, Limits, PagedCache, RecurrentCach
 from specray.protocol.plans import BlockCopy
 from specray.worker.settings import GRAPH_BUCKETS
 from specray.worker.staging import Staging
+from specray_kernels.operands import fp8_as_bytes
 
 _MOVE_BYTES = 64 << 20  # the most that a move holds on a device between reading and writing
 
@@ -69,7 +70,7 @@ class Caches:
             writes, reads = self._staging.upload(np.array([list(sources), list(sources.values())]))
             for spec, buffer in zip(self._specs, self.buffers, strict=True):
                 if spec.group == group and isinstance(buffer, Tensor):
-                    _movable(buffer)[:, writes] = _movable(buffer)[:, reads]
+                    fp8_as_bytes(buffer)[:, writes] = fp8_as_bytes(buffer)[:, reads]
                 elif spec.group == group and isinstance(buffer, RecurrentBuffers):
                     buffer.states[writes] = buffer.states[reads]
 
@@ -80,7 +81,7 @@ class Caches:
             first, index = self.buffers[self._specs.index(spec)], self.groups.index(spec.group)
             if isinstance(first, Tensor):
                 stack = first.as_strided((count * len(first), *first.shape[1:]), first.stride())
-                move(_movable(stack), sources[index], destinations[index])
+                move(fp8_as_bytes(stack), sources[index], destinations[index])
 
     def _allocate_stack(self, spec: PagedCache, count: int, num_blocks: int) -> Tensor:
         block = spec.num_heads, self._limits.block_size, spec.head_dim
@@ -97,11 +98,6 @@ class Caches:
         num_inputs = max(self._limits.max_num_batched_tokens, GRAPH_BUCKETS[-1])
         inputs = torch.empty(num_inputs, spec.input_size, dtype=self._dtype, device=device)
         return RecurrentBuffers(states, inputs)
-
-
-def _movable(cache: Tensor) -> Tensor:
-    """FP8 moves as bytes, which all of torch's ways to index take."""
-    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
 
 
 def _move_on_host(stack: Tensor, sources: Tensor, destinations: Tensor) -> None:

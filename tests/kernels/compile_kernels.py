@@ -13,7 +13,7 @@ import triton
 
 from specray.synthetic.models import LLAMA_8B, LLAMA_70B, vary
 from specray.synthetic.shapes import PUBLISHED, SMALL, SMALL_KINDS
-from specray_kernels.gpu.fp8_rows import LEAST_CAPABILITY
+from specray_kernels.gpu.chip import LEAST_FP8_CAPABILITY
 from tests.kernels.dry_run import EVERYTHING, Subject, Worker
 from tests.support.attention import make_batch, make_heads
 from tests.support.backends import move
@@ -85,7 +85,7 @@ def run_other_ops(chip):
 def list_launches(capability, is_thorough):
     chip = CHIPS[capability]
     for name, (subject, tested_on) in SUBJECTS.items():
-        fits = capability >= LEAST_CAPABILITY or "activation_dtype" not in subject.settings
+        fits = capability >= LEAST_FP8_CAPABILITY or "activation_dtype" not in subject.settings
         if capability in tested_on or (is_thorough and fits):
             with recording() as events:
                 run_steps(subject, chip, is_thorough)

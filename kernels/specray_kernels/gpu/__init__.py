@@ -4,7 +4,6 @@ No op reads a tensor on the host, and grids follow from shapes alone, so all can
 CUDA graph.
 """
 
-import torch
 from torch import Tensor
 
 from specray_kernels.gpu import (
@@ -16,7 +15,6 @@ from specray_kernels.gpu import (
     rowwise,
     sampling,
 )
-from specray_kernels.gpu.chip import Chip
 from specray_kernels.gpu.experts import route
 from specray_kernels.gpu.indexer import select_keys
 from specray_kernels.gpu.products import ProductOps
@@ -30,22 +28,10 @@ from specray_kernels.operands import (
     RopeParams,
     Routing,
 )
-from specray_kernels.options import KernelOptions
 from specray_kernels.table import Acceptance, Batch, Table
 
 
 class TritonOps(ProductOps):
-    def __init__(
-        self,
-        device: torch.device | str,
-        activation_dtype: torch.dtype,
-        options: KernelOptions | None = None,
-        chip: Chip | None = None,
-    ) -> None:
-        super().__init__(device, activation_dtype, options, chip)
-        self.name = "triton"
-        self.capturable = self.device.type == "cuda"
-
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.rms_norm(x, None, weight, eps)
 

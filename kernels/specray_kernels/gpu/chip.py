@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+LEAST_FP8_CAPABILITY = 89  # older chips have no instructions for the type
+
 
 class Chip(NamedTuple):
     capability: int  # 90 for sm_90

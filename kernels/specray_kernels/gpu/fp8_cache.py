@@ -1,23 +1,19 @@
 """Keys and values in FP8 (e4m3), without scales.
 
 Triton refuses the type on chips before sm_89, so there the kernels take such a cache as bytes.
+Stores are few, so all chips round them in software, and write bytes.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.chip import Chip
-
-
-def view_for_stores(cache: Tensor) -> Tensor:
-    """Stores are few, so all chips round them in software."""
-    return cache.view(torch.uint8) if cache.dtype == torch.float8_e4m3fn else cache
+from specray_kernels.gpu.chip import LEAST_FP8_CAPABILITY, Chip
+from specray_kernels.operands import fp8_as_bytes
 
 
 def view_for_loads(cache: Tensor, chip: Chip) -> Tensor:
-    return cache if chip.capability >= 89 else view_for_stores(cache)
+    return cache if chip.capability >= LEAST_FP8_CAPABILITY else fp8_as_bytes(cache)
 
 
 @triton.jit

@@ -5,9 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.reference.unpacking import FP8_MAX, LEAST_FP8_RANGE
-
-LEAST_CAPABILITY = 89
+from specray_kernels.quantized import FP8_MAX
+from specray_kernels.reference.unpacking import LEAST_FP8_RANGE
 
 
 def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:

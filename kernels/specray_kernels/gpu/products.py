@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from specray_kernels.gpu import codes, fp8_rows
-from specray_kernels.gpu.chip import Chip
+from specray_kernels.gpu.chip import LEAST_FP8_CAPABILITY, Chip
 from specray_kernels.gpu.experts import group_choices, sum_choices
 from specray_kernels.gpu.linear import NUM_COUNTERS, Product
 from specray_kernels.gpu.tiling import Tiles, choose_splits, choose_tile_rows, list_tilings
@@ -33,12 +33,14 @@ class ProductOps(ReferenceOps):
         chip: Chip | None = None,
     ) -> None:
         super().__init__(device, activation_dtype)
+        self.name = "triton"
+        self.capturable = self.device.type == "cuda"
         self.options = options or KernelOptions()
         self.chip = chip or Chip.of(self.device)
-        if self.options.fp8_products and self.chip.capability < fp8_rows.LEAST_CAPABILITY:
+        if self.options.fp8_products and self.chip.capability < LEAST_FP8_CAPABILITY:
             raise NotImplementedError(
                 f"this GPU (sm_{self.chip.capability}) has no FP8 tensor cores, "
-                f"which came with sm_{fp8_rows.LEAST_CAPABILITY}"
+                f"which came with sm_{LEAST_FP8_CAPABILITY}"
             )
         self._counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
         self.tuner = None

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.fp8_cache import narrow, view_for_stores
-from specray_kernels.operands import AttentionParams, Ragged, RopeParams
+from specray_kernels.gpu.fp8_cache import narrow
+from specray_kernels.operands import AttentionParams, Ragged, RopeParams, fp8_as_bytes
 
 _TILE_HEADS = 8
 
@@ -30,7 +30,7 @@ def rope_store(
 ) -> None:
     _rope_store[len(qkv), heads.num_kv_heads](
         qkv,
-        *view_for_stores(cache),
+        *fp8_as_bytes(cache),
         ragged.positions,
         ragged.slots,
         rope.cos_sin,

@@ -6,7 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specray_kernels.operands import AttentionParams, IndexerParams, Ragged, RopeParams
+from specray_kernels.operands import (
+    AttentionParams,
+    IndexerParams,
+    Ragged,
+    RopeParams,
+    fp8_as_bytes,
+)
 from specray_kernels.reference.table import ancestor_mask
 from specray_kernels.table import MAX_DRAFT_NODES
 
@@ -37,13 +43,8 @@ def rope_store(
 
     real = ragged.slots >= 0
     slots, block_size = ragged.slots[real], cache.shape[3]
-    for half, new in zip(_indexable(cache), (keys, values), strict=True):
-        half[slots // block_size, :, slots % block_size] = _indexable(_narrow(new[real], cache))
-
-
-def _indexable(x: Tensor) -> Tensor:
-    """FP8 as bytes, which all of torch's ways to index take."""
-    return x.view(torch.uint8) if x.itemsize == 1 else x
+    for half, new in zip(fp8_as_bytes(cache), (keys, values), strict=True):
+        half[slots // block_size, :, slots % block_size] = fp8_as_bytes(_narrow(new[real], cache))
 
 
 def _narrow(x: Tensor, cache: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def attend(
     for tokens, slots, seen in _contexts(ragged, block_size, heads.window, heads.first_position):
         if selected is not None:
             seen = torch.stack([torch.isin(slots, row) for row in selected[tokens]])
-        rows = _indexable(cache)[:, slots // block_size, :, slots % block_size]
+        rows = fp8_as_bytes(cache)[:, slots // block_size, :, slots % block_size]
         rows = rows.view(cache.dtype).float()
         keys, values = rows[:, 0, :, : heads.head_dim], rows[:, -1, :, : heads.value_dim]
         # t: token, h: KV head, g: query head of its group, e: entry, d: dimension

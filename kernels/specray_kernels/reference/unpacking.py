@@ -8,11 +8,10 @@ from torch import Tensor
 
 from specray_kernels.interface import Ops
 from specray_kernels.operands import Matrix
-from specray_kernels.quantized import Weight
+from specray_kernels.quantized import FP8_MAX, Weight
 from specray_kernels.reference import ReferenceOps
 from specray_kernels.reference.experts import one_of
 
-FP8_MAX = 448.0
 LEAST_FP8_RANGE = 1e-30  # of a row, so that one of zeros is not divided by zero
 PIECE_WEIGHTS = 1 << 22  # unpacked at once; a few copies of them exist, in 32 bits
 

@@ -19,10 +19,11 @@ from specray.worker.checks.differences import copy_argument, measure_error, tens
 from specray.worker.checks.log import describe_failure
 from specray.worker.checks.workload import LEAST_SEQS, LEAST_TOKENS, run_samplers, run_steps
 from specray.worker.runner import Runner
-from specray.worker.settings import WorkerSettings
 from specray_kernels import Ops
 
 OPS = [x for x in vars(Ops) if not x.startswith("_") and x not in ("pack", "record", "reference")]
+# By `count_fewest_bits`, well above what rounding explains. A wrong index or mask gives about 1.
+_TOLERANCES = {8: 0.15, 16: 0.05, 32: 0.002}
 
 
 def check_kernels(runner: Runner) -> None:
@@ -37,7 +38,7 @@ def check_kernels(runner: Runner) -> None:
         checks_at_start=False,
     )
     trial = Runner(runner.model, trial_settings, runner.head)
-    comparison = _Comparison(ops, _choose_tolerance(ops, settings))
+    comparison = _Comparison(ops, _TOLERANCES[count_fewest_bits(runner)])
     with comparison.installed():
         run_steps(trial, comparison.start_step)
         run_samplers(trial, comparison.start_step)
@@ -48,12 +49,14 @@ def check_kernels(runner: Runner) -> None:
         ops.capturable, ops.record = False, comparison.reference.record  # type: ignore[method-assign]
 
 
-def _choose_tolerance(ops: Ops, settings: WorkerSettings) -> float:
-    """Well above what rounding explains. A wrong index or mask gives an error near 1."""
+def count_fewest_bits(runner: Runner) -> int:
+    """Of the narrowest type to which it rounds activations or caches."""
+    settings = runner.settings
     if "fp8" in (settings.activation_dtype, settings.kv_cache_dtype):
-        return 0.15
-    in_16_bits = ops.activation_dtype.itemsize == 2 or settings.activation_dtype == "bfloat16"
-    return 0.05 if in_16_bits else 0.002
+        return 8
+    if settings.activation_dtype == "bfloat16":
+        return 16
+    return 8 * runner.model.ops.activation_dtype.itemsize
 
 
 class _Comparison:

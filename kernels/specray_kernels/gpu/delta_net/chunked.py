@@ -28,7 +28,7 @@ from specray_kernels.gpu.delta_net.common import (
     head_constants,
     norm_and_gate,
 )
-from specray_kernels.gpu.tiles import find_request
+from specray_kernels.gpu.ragged import find_request
 from specray_kernels.operands import DeltaNetParams, Ragged
 
 _CHUNK = 32  # at most MAX_RECURRENT_TOKENS

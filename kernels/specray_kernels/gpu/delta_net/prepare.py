@@ -12,7 +12,7 @@ from specray_kernels.gpu.delta_net.common import (
     head_constants,
     sum_rows,
 )
-from specray_kernels.gpu.tiles import find_request
+from specray_kernels.gpu.ragged import find_request
 from specray_kernels.operands import DeltaNetParams, Ragged
 
 _TILE_HEADS = 8

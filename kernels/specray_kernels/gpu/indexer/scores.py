@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specray_kernels.gpu.tiles import find_request
+from specray_kernels.gpu.ragged import find_request
 from specray_kernels.operands import IndexerParams, Ragged
 
 HIDDEN = tl.constexpr(-(2**31))  # below every score: that of an entry that the token does not see

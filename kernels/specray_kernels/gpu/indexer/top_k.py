@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specray_kernels.gpu.indexer.scores import HIDDEN
-from specray_kernels.gpu.tiles import find_request
+from specray_kernels.gpu.ragged import find_request
 from specray_kernels.gpu.visibility import visible_entries
 from specray_kernels.operands import IndexerParams, Ragged
 
