@@ -10,6 +10,10 @@ class SpecrayError(Exception):
     grpc_code = "INTERNAL"
     code = "internal_error"  # in OpenAI's error body
 
+    def __init__(self, *message: object, param: str | None = None) -> None:
+        super().__init__(*message)
+        self.param = param  # the request's field that is at fault
+
     @property
     def brief(self) -> str:
         """For the wire. A message may quote input that is long, or not even Unicode."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class Usage:
     cached_tokens: int  # of the prompt's, those found in the prefix cache
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    reasoning_tokens: int = 0  # of the completion's
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,19 @@ class Origin:
     source: str  # the proposer that drafted it, or "target"
 
 
+class Delta(NamedTuple):
+    """More of one part of an answer. A part's deltas follow each other without a gap.
+
+    A call is complete once its id is in `tool_calls`. If the answer is cut off or the model breaks
+    the format, that never happens, and the arguments so far are not valid JSON.
+    """
+
+    kind: Literal["reasoning", "text", "call"]
+    text: str  # never empty; of a call, its arguments
+    call_id: str = ""
+    name: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
     """In a stream, the texts and lists are what is new; the counts are totals so far."""
@@ -61,6 +76,10 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)  # for each token, if traced
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # with the first piece
+    # Only the HTTP dialects read these two. The deltas are in the order that the model wrote.
+    deltas: list[Delta] = field(default_factory=list, compare=False, repr=False)
+    stop_string: str | None = field(default=None, compare=False, repr=False)  # that ended it
 
 
 def join(pieces: Iterable[Completion]) -> list[Completion]:
@@ -77,6 +96,8 @@ def join(pieces: Iterable[Completion]) -> list[Completion]:
             reasoning="".join(part.reasoning for part in parts),
             tool_calls=[call for part in parts for call in part.tool_calls],
             origins=[origin for part in parts for origin in part.origins],
+            prompt_logprobs=parts[0].prompt_logprobs,
+            deltas=[delta for part in parts for delta in part.deltas],
         )
         for _, parts in sorted(by_index.items())
     ]

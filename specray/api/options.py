@@ -8,15 +8,13 @@ from specray.api.limits import load_json
 from specray.errors import InvalidRequestError
 from specray.validation import Strict, parse
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 # Unsupported fields are refused, unless they have the value that asks for nothing.
 _HARMLESS: dict[str, Any] = {
-    "add_generation_prompt": True,
     "annotations": [],
     "best_of": 1,
-    "continue_final_message": False,
-    "include_stop_str_in_output": False,
     "modalities": ["text"],
-    "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
     "store": False,
     "suffix": "",
@@ -165,6 +163,12 @@ class Options(Body):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool = True  # `continue_final_message` turns it off
+    continue_final_message: bool = False
+    reasoning_effort: ReasoningEffort | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     @field_validator("prediction", mode="before")
     @classmethod
@@ -183,6 +187,14 @@ class Options(Body):
                 "forces a call"
             )
         return self
+
+    @property
+    def asks_for_reasoning(self) -> bool:
+        """Templates know the switch by one of two names, which override `reasoning_effort`."""
+        for name in ("enable_thinking", "thinking"):
+            if name in self.chat_template_kwargs:
+                return bool(self.chat_template_kwargs[name])
+        return self.reasoning_effort not in (None, "none")
 
     @property
     def forces_call(self) -> bool:

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 
 from specray.api.access import KEY_VARIABLE, ApiKey, Capacity
 from specray.api.completion import Completion
-from specray.api.dialects.openai.routes import build_routes
+from specray.api.dialects.app import build_routes
 from specray.api.frontend import Frontend
 from specray.api.limits import MAX_CHOICES
 from specray.api.query import Query

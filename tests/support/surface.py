@@ -9,8 +9,8 @@ import typer
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 import specray
+from specray.api.dialects.app import build_routes
 from specray.api.dialects.openai import requests
-from specray.api.dialects.openai.routes import build_routes
 from specray.api.proto import inference_pb2
 from specray.cli import app
 from specray.config import CommandConfig, EngineConfig, Profile, ServeConfig

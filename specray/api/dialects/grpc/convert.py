@@ -92,7 +92,9 @@ def write_settings(
 
 
 def write_response(completion: Completion) -> pb.GenerateResponse:
-    return pb.GenerateResponse(**asdict(completion))
+    fields = asdict(completion)
+    del fields["deltas"], fields["stop_string"]
+    return pb.GenerateResponse(**fields)
 
 
 def read_response(response: pb.GenerateResponse) -> Completion:

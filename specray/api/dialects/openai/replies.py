@@ -5,12 +5,20 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 from specray.api.completion import Candidate, Completion
+from specray.api.dialects.http import Json, event
 from specray.api.dialects.openai.requests import GenerationBody
+from specray.errors import SpecrayError
 
-Json = dict[str, Any]
+_DONE = "data: [DONE]\n\n"
+
+
+def error_body(
+    message: str, status: int, code: str | None = None, param: str | None = None
+) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class Reply:
@@ -36,7 +44,16 @@ class Reply:
         totals = {"usage": self._usage(), "speculation": self._speculation()}
         return {**self._head, "object": self.whole_object, "choices": choices, **totals}
 
-    def chunks(self, piece: Completion) -> Iterator[Json]:
+    def events(self, piece: Completion) -> Iterator[str]:
+        yield from map(event, self._chunks(piece))
+        if not self._num_open:
+            yield _DONE
+
+    def error_events(self, error: SpecrayError) -> Iterator[str]:
+        yield event(error_body(error.brief, error.http_status, error.code, error.param))
+        yield _DONE
+
+    def _chunks(self, piece: Completion) -> Iterator[Json]:
         self._latest[piece.index], options = piece, self._body.stream_options
         self._num_open -= bool(piece.finish_reason)
         news = piece.text, piece.reasoning, piece.tool_calls, piece.logprobs, piece.finish_reason
