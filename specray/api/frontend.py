@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from specray.api.chat_parser import ChatFormat
+from specray.api.answer_text import TextOptions
+from specray.api.chat_format import ChatFormat, choose_chat_format, choose_plain_format
 from specray.api.generation import Generation, OutputOptions
 from specray.api.grammar import write_grammar
 from specray.api.options import Options
@@ -20,6 +21,7 @@ from specray.resolved import ResolvedConfig
 from specray.validation import parse
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_CHAT_OPTIONS = "tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort"
 _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is the same anyway
 
 
@@ -40,36 +42,33 @@ class Frontend:
         tokenizer.max_chars = self.max_model_len * tokenizer.longest_token
 
     def start(self, query: Query, profile: str = "") -> Generation:
-        options, grammar = query.options, write_grammar(query.options)
         speculation = self._settle_speculation(query.speculation or SpeculationParams(), profile)
-        prediction: tuple[int, ...] = ()
-        if not (query.speculation and query.speculation.enabled is False):
-            prediction = self._encode_prediction(options.prediction or "")
-            own = ["prediction"] * bool(prediction) + ["grammar"] * bool(grammar)
-            speculation = speculation._replace(proposers=(*speculation.proposers, *own))
-        extras = speculation, options.cache_salt or "", prediction
+        speculates = not (query.speculation and query.speculation.enabled is False)
+        options = query.options
+        prediction = self._encode_prediction(options.prediction or "") if speculates else ()
 
         jobs = []
         for prompt, params in query.prompts:
-            prompt_ids, chat_format = self._encode(prompt, options, free=not grammar)
+            prompt_ids, rendered = self._encode(prompt, options)
             if not prompt_ids:
-                raise InvalidRequestError("the prompt is empty")
-            sampling = self._settle_sampling(params, options.echo, grammar)
-            echo = None
-            if options.echo:
-                echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt_ids)
-            output_options = OutputOptions(
-                params.stop, chat_format, echo, params.max_tokens == 0, query.trace
+                raise InvalidRequestError("the prompt is empty", param="prompt")
+            chat_format = self._choose_format(rendered, options)
+            grammar = self._write_grammar(params, options, chat_format)
+            sampling = self._settle_sampling(params, options, grammar)
+            own = ["prediction"] * bool(prediction) + ["grammar"] * bool(grammar and speculates)
+            job = Job(
+                "",
+                prompt_ids,
+                self.max_model_len if params.max_tokens is None else params.max_tokens or 1,
+                sampling,
+                speculation._replace(proposers=(*speculation.proposers, *own)),
+                options.cache_salt or "",
+                prediction,
             )
-            max_tokens = self.max_model_len if params.max_tokens is None else params.max_tokens or 1
+            output_options = self._settle_output(query, prompt, params, chat_format)
             for choice in range(params.n):
-                own_sampling = sampling._replace(choice=choice)
-                jobs.append(
-                    (
-                        Job(uuid.uuid4().hex, prompt_ids, max_tokens, own_sampling, *extras),
-                        output_options,
-                    )
-                )
+                numbered = sampling._replace(choice=choice)
+                jobs.append((job._replace(id=uuid.uuid4().hex, sampling=numbered), output_options))
         return Generation(jobs, self._tokenizer)
 
     def tokenize(
@@ -77,27 +76,62 @@ class Frontend:
     ) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, add_special_tokens)
-        return self._encode(prompt, options, free=False)[0]
+        return self._encode(prompt, options)[0]
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_ids("tokens", token_ids)
         return self._tokenizer.decode(token_ids)
 
-    def _encode(self, prompt: Prompt, options: Options, free: bool) -> tuple[list[int], ChatFormat]:
-        chat_format = ChatFormat()
+    def _encode(self, prompt: Prompt, options: Options) -> tuple[list[int], str | None]:
+        """The token ids, and for a conversation, the text that the template wrote."""
+        rendered = None
         if prompt and isinstance(prompt[0], Mapping):
             if options.echo:
-                raise InvalidRequestError("echo is not supported with messages")
+                raise InvalidRequestError("echo is not supported with messages", param="echo")
             messages = cast(Sequence[Mapping[str, Any]], prompt)
-            token_ids, chat_format = self._template.encode(messages, options, free)
-        elif options.tools or options.chat_template_kwargs:
-            raise InvalidRequestError("tools and chat_template_kwargs need messages, not a prompt")
+            token_ids, rendered = self._template.encode(messages, options)
+        elif given := [name for name in _CHAT_OPTIONS if getattr(options, name)]:
+            raise InvalidRequestError(f"{given[0]} needs messages, not a prompt", param=given[0])
         elif isinstance(prompt, str):
             token_ids = self._tokenizer.encode(prompt)
         else:
             token_ids = list(cast(Sequence[int], prompt))
         self._check_ids("prompt", token_ids)
-        return token_ids, chat_format
+        return token_ids, rendered
+
+    def _choose_format(self, rendered: str | None, options: Options) -> ChatFormat:
+        if rendered is None:
+            return choose_plain_format(options)
+        formats = self._template.reasoning_format, self._template.tool_format
+        return choose_chat_format(options, rendered, *formats)
+
+    def _write_grammar(
+        self, params: SamplingParams, options: Options, chat_format: ChatFormat
+    ) -> str:
+        if self._tokenizer.eos_ids and not (params.ignore_eos or params.min_tokens):
+            return write_grammar(options, chat_format, self._tokenizer.grammar_tokens)
+        if options.has_format or options.forces_call:
+            raise InvalidRequestError(
+                "a structured output needs an end-of-sequence token, and must be free to end: "
+                "leave out ignore_eos and min_tokens"
+            )
+        return ""  # the calls of strict tools are still checked when complete
+
+    def _settle_output(
+        self, query: Query, prompt: Prompt, params: SamplingParams, chat_format: ChatFormat
+    ) -> OutputOptions:
+        options, echo = query.options, None
+        if options.echo:
+            echo = prompt if isinstance(prompt, str) else self.detokenize(cast(list[int], prompt))
+        shown = options.include_stop_str_in_output, options.skip_special_tokens
+        return OutputOptions(
+            TextOptions(chat_format, params.stop, *shown),
+            params.logprobs,
+            options.prompt_logprobs,
+            echo,
+            params.max_tokens == 0,
+            query.trace,
+        )
 
     def _encode_prediction(self, text: str) -> tuple[int, ...]:
         token_ids = self._tokenizer.encode(text[: self._tokenizer.max_chars], False) if text else []
@@ -108,26 +142,27 @@ class Frontend:
             if type(token_id) is not int or not 0 <= token_id < self._vocab_size:
                 raise InvalidRequestError(
                     f"{field}: {token_id!r:.40} is no token id of this model, whose ids are 0 to "
-                    f"{self._vocab_size - 1}"
+                    f"{self._vocab_size - 1}",
+                    param=field,
                 )
 
-    def _settle_sampling(self, params: SamplingParams, echo: bool, grammar: str) -> Sampling:
-        if params.max_tokens == 0 and not echo:
-            raise InvalidRequestError("max_tokens must be at least 1, unless echo is set")
-        if grammar and (params.ignore_eos or params.min_tokens or not self._tokenizer.eos_ids):
+    def _settle_sampling(self, params: SamplingParams, options: Options, grammar: str) -> Sampling:
+        if params.max_tokens == 0 and not options.echo:
             raise InvalidRequestError(
-                "a structured output needs an end-of-sequence token, and must be free to end: "
-                "leave out ignore_eos and min_tokens"
+                "max_tokens must be at least 1, unless echo is set", param="max_tokens"
             )
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
         given = self._defaults | params.model_dump(include=set(_NEUTRAL), exclude_none=True)
         seed = secrets.randbits(63) if params.seed is None else params.seed
         eos_ids = [] if params.ignore_eos else self._tokenizer.eos_ids
+        is_greedy = given["temperature"] < _MIN_TEMPERATURE or not given["top_p"]
+        num_top = [each for each in (params.logprobs, options.prompt_logprobs) if each is not None]
+        scores_echo = options.echo and params.logprobs is not None
         return Sampling(
-            temperature=given["temperature"] if given["temperature"] >= _MIN_TEMPERATURE else 0.0,
+            temperature=0.0 if is_greedy else given["temperature"],
             top_k=given["top_k"] if 0 < given["top_k"] < self._vocab_size else 0,
-            top_p=given["top_p"],
+            top_p=given["top_p"] or 1.0,
             min_p=given["min_p"],
             seed=seed - 2**64 if seed >= 2**63 else seed,
             presence_penalty=params.presence_penalty,
@@ -136,8 +171,8 @@ class Frontend:
             logit_bias=tuple(params.logit_bias.items()),
             min_tokens=params.min_tokens,
             stop_token_ids=(*eos_ids, *params.stop_token_ids),
-            logprobs=params.logprobs,
-            prompt_logprobs=echo and params.logprobs is not None,
+            logprobs=max(num_top, default=None),
+            prompt_logprobs=scores_echo or options.prompt_logprobs is not None,
             grammar=grammar,
         )
 
@@ -151,7 +186,8 @@ class Frontend:
         if missing := set(proposers) - set(served):
             raise InvalidRequestError(
                 f"speculation.proposers: this server does not run {min(missing)}; it has "
-                f"{', '.join(served) or 'none'}"
+                f"{', '.join(served) or 'none'}",
+                param="speculation.proposers",
             )
         for length in (profile.num_speculative_tokens, params.num_tokens):
             if length is not None:

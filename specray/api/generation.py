@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from specray.api.chat_parser import MARKERS, ChatFormat, ChatParser
+from specray.api.answer_text import AnswerText, TextOptions
 from specray.api.completion import (
     Candidate,
     Completion,
@@ -15,7 +15,6 @@ from specray.api.completion import (
     Usage,
     join,
 )
-from specray.api.detokenizer import Detokenizer
 from specray.api.tokenizer import Tokenizer
 from specray.errors import InvalidRequestError
 from specray.protocol.jobs import Job, Logprob, Output
@@ -26,8 +25,9 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 class OutputOptions(NamedTuple):
     """How to read one job's tokens."""
 
-    stops: Sequence[str] = ()
-    chat_format: ChatFormat = ChatFormat()
+    text: TextOptions = TextOptions()
+    logprobs: int | None = None  # alternatives for each token of the answer, and of an echo
+    prompt_logprobs: int | None = None
     echo: str | None = None  # the prompt, to put first
     only_echo: bool = False  # the engine needs one token to generate, which is then dropped
     trace: bool = False
@@ -38,7 +38,7 @@ class Generation:
 
     def __init__(self, jobs: Sequence[tuple[Job, OutputOptions]], tokenizer: Tokenizer) -> None:
         self.jobs = [job for job, _ in jobs]
-        self.has_stop_strings = any(output_options.stops for _, output_options in jobs)
+        self.has_stop_strings = any(output_options.text.stops for _, output_options in jobs)
         self._open = {
             job.id: _Choice(index, job, output_options, tokenizer)
             for index, (job, output_options) in enumerate(jobs)
@@ -86,8 +86,7 @@ class _Choice:
         self._job = job
         self._output_options = output_options
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(output_options.stops)
-        self._parser = ChatParser(output_options.chat_format)
+        self._text = AnswerText(output_options.text, job.sampling.stop_token_ids, tokenizer)
         self._token_ids: list[int] = []
         self._num_cached = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
@@ -97,44 +96,55 @@ class _Choice:
 
     def feed(self, output: Output) -> Completion:
         """Token by token, so that the end falls where it would have without a draft."""
-        tokens, texts = [] if self._output_options.only_echo else output.token_ids, list[str]()
-        while len(texts) < len(tokens) and not self._detokenizer.stopped:
-            final = bool(output.finish_reason) and len(texts) + 1 == len(tokens)
-            texts.append(self._read(tokens[len(texts)], final))
-        tokens, num_accepted = tokens[: len(texts)], min(output.num_accepted, len(texts))
+        options, text = self._output_options, self._text
+        tokens, texts = self._read([] if options.only_echo else output.token_ids)
+        num_accepted = min(output.num_accepted, len(tokens))
         self._count(output, num_accepted)
-
-        reason: str | None = "stop" if self._detokenizer.stopped else output.finish_reason
-        parsed = self._parser.feed("".join(texts), final=bool(reason))
-        if reason == "stop" and self._parser.num_calls:
-            reason = "tool_calls"
+        if output.finish_reason or text.stop_string:
+            is_cut = output.finish_reason == "length" and not text.stop_string
+            texts[-1:] = ["".join(texts[-1:]) + text.end(is_cut)] if tokens else []
+        deltas, calls = text.take()
+        reason = self._settle_reason(output)
         sources = [*output.node_proposers[:num_accepted], "target"]
-        predicted = self._num_predicted, self._num_mispredicted
+        counts = self._num_cached, self._num_predicted, self._num_mispredicted
         piece = Completion(
             self._index,
-            parsed.content,
+            "".join(delta.text for delta in deltas if delta.kind == "text"),
             tokens,
-            list(map(self._describe, tokens, output.logprobs)),
-            "length" if self._output_options.only_echo else reason,
-            Usage(len(self._job.prompt_ids), len(self._token_ids), self._num_cached, *predicted),
+            self._describe(tokens, output.logprobs, options.logprobs),
+            reason,
+            Usage(
+                len(self._job.prompt_ids), len(self._token_ids), *counts, text.num_reasoning_tokens
+            ),
             self._stats,
-            parsed.reasoning,
-            parsed.calls,
-            list(map(Origin, texts, sources)) if self._output_options.trace else [],
+            "".join(delta.text for delta in deltas if delta.kind == "reasoning"),
+            calls,
+            list(map(Origin, texts, sources)) if options.trace else [],
+            deltas=deltas,
+            stop_string=text.stop_string,
         )
         return self._after_prompt(piece, output) if self._stats.target_steps == 1 else piece
 
-    def _read(self, token_id: int, final: bool) -> str:
-        sampling, token = self._job.sampling, self._tokenizer.token_bytes(token_id)
-        is_marker = (
-            self._output_options.chat_format != ChatFormat() and token.decode("latin-1") in MARKERS
-        )
-        if token_id in sampling.stop_token_ids or (
-            token_id in self._tokenizer.special_ids and not is_marker
-        ):
-            token = b""
-        self._token_ids.append(token_id)
-        return self._detokenizer.feed(token, len(self._token_ids) > sampling.min_tokens, final)
+    def _read(self, token_ids: list[int]) -> tuple[list[int], list[str]]:
+        """The tokens up to a stop string, and the text of each."""
+        texts = []
+        for token_id in token_ids:
+            self._token_ids.append(token_id)
+            may_stop = len(self._token_ids) > self._job.sampling.min_tokens
+            texts.append(self._text.feed(token_id, may_stop))
+            if self._text.stop_string:
+                break
+        return token_ids[: len(texts)], texts
+
+    def _settle_reason(self, output: Output) -> str | None:
+        if self._output_options.only_echo:
+            return "length"
+        reason = "stop" if self._text.stop_string else output.finish_reason
+        if reason == "stop" and self._text.has_calls:
+            return "tool_calls"
+        if reason == "stop" and not self._text.stop_string:
+            self._text.check_schema()
+        return reason
 
     def _count(self, output: Output, num_accepted: int) -> None:
         self._num_cached = max(self._num_cached, output.num_cached)
@@ -148,16 +158,33 @@ class _Choice:
             self._num_mispredicted += proposers[num_accepted:].count("prediction")
 
     def _after_prompt(self, piece: Completion, output: Output) -> Completion:
-        if self._output_options.echo is None:
+        options = self._output_options
+        piece = replace(piece, prompt_logprobs=self._score_prompt(output, options.prompt_logprobs))
+        if options.echo is None:
             return piece
-        logprobs = piece.logprobs
-        if self._job.sampling.prompt_logprobs:
-            first, *rest = self._job.prompt_ids
-            opening = TokenLogprob(first, self._tokenizer.token_bytes(first), None, [])
-            logprobs = [opening, *map(self._describe, rest, output.prompt_logprobs), *logprobs]
-        return replace(piece, text=self._output_options.echo + piece.text, logprobs=logprobs)
+        logprobs = self._score_prompt(output, options.logprobs) + piece.logprobs
+        return replace(piece, text=options.echo + piece.text, logprobs=logprobs)
 
-    def _describe(self, token_id: int, logprob: Logprob) -> TokenLogprob:
+    def _score_prompt(self, output: Output, num_top: int | None) -> list[TokenLogprob]:
+        if num_top is None:
+            return []
+        first, *rest = self._job.prompt_ids
+        opening = TokenLogprob(first, self._tokenizer.token_bytes(first), None, [])
+        return [opening, *self._describe(rest, output.prompt_logprobs, num_top)]
+
+    def _describe(
+        self, token_ids: list[int], logprobs: Sequence[Logprob], num_top: int | None
+    ) -> list[TokenLogprob]:
+        """The engine reports as many alternatives as the prompt or the answer needs."""
+        if num_top is None:
+            return []
         spell = self._tokenizer.token_bytes
-        top = [Candidate(i, spell(i), max(_LOWEST_LOGPROB, value)) for i, value in logprob.top]
-        return TokenLogprob(token_id, spell(token_id), max(_LOWEST_LOGPROB, logprob.logprob), top)
+        return [
+            TokenLogprob(
+                token_id,
+                spell(token_id),
+                max(_LOWEST_LOGPROB, each.logprob),
+                [Candidate(i, spell(i), max(_LOWEST_LOGPROB, x)) for i, x in each.top[:num_top]],
+            )
+            for token_id, each in zip(token_ids, logprobs, strict=False)
+        ]

@@ -1,22 +1,28 @@
-"""Writes a request's output format as a grammar for llguidance, which rank 0 then compiles."""
+"""Writes what an answer may hold as a grammar for llguidance, which rank 0 then compiles."""
 
-import json
-from typing import Any
+import functools
+from collections.abc import Mapping
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
+from specray.api.chat_format import ChatFormat
+from specray.api.lark import Lark, literal, one_of
 from specray.api.limits import MAX_GRAMMAR_BYTES
 from specray.api.options import Options, Tool
 from specray.errors import InvalidRequestError
 
-# With whitespace fixed, a model cannot lose itself in it, and far more tokens are forced.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-CALL_SEPARATOR = "; "
 
-
-def write_grammar(options: Options) -> str:
-    """Empty if the output is free."""
-    grammar = _write(options)
+def write_grammar(options: Options, chat_format: ChatFormat, tokens: Mapping[str, int]) -> str:
+    """Empty if the output is free. `tokens` are those that llguidance does not take as text."""
+    tokens = {name: tokens[name] for name in sorted(chat_format.markers) if name in tokens}
+    has_strict_tools = any(tool.schema for tool in chat_format.tools.values())
+    if not (options.has_format or has_strict_tools):
+        return ""
+    grammar = _write(options, chat_format, Lark(tokens))
+    if has_strict_tools and not options.forces_call and not _compiles(grammar):
+        # The model may never call the tool at fault. Its calls are still checked when complete.
+        loose = {name: tool._replace(schema=None) for name, tool in chat_format.tools.items()}
+        return write_grammar(options, chat_format._replace(tools=loose), tokens)
     if len(grammar) > MAX_GRAMMAR_BYTES:
         raise InvalidRequestError(
             f"the output's format is larger than {MAX_GRAMMAR_BYTES >> 10} KiB"
@@ -24,43 +30,42 @@ def write_grammar(options: Options) -> str:
     return grammar
 
 
-def _write(options: Options) -> str:
-    shape, format_ = options.structured_outputs, options.response_format
-    if options.forces_call:
-        return _calls(options)
-    if format_ and format_.type != "text":
-        return f"start: {_json(format_.json_schema.content if format_.json_schema else None)}"
-    if shape is None:
+def _compiles(grammar: str) -> bool:
+    return len(grammar) <= MAX_GRAMMAR_BYTES and not _find_fault(grammar)
+
+
+_find_fault = functools.lru_cache(64)(LLMatcher.validate_grammar)  # agents repeat their tools
+
+
+def _write(options: Options, chat_format: ChatFormat, lark: Lark) -> str:
+    calls, tools = chat_format.calls, list(chat_format.tools.values())
+    answers = []
+    if calls and (options.forces_call or options.has_format):
+        several = options.parallel_tool_calls and not isinstance(options.tool_choice, Tool)
+        answers.append(f"{lark.markup(calls.opening)} {calls.calls_rule(lark, tools, several)}")
+    elif calls:
+        answers.append(calls.free_rule(lark, tools))
+    if options.has_format and not options.forces_call:
+        answers.append(_content(options, chat_format, lark))
+    return lark.finish(f"{_reasoning(chat_format, lark)} {one_of(answers)}")
+
+
+def _reasoning(chat_format: ChatFormat, lark: Lark) -> str:
+    reasoning, start = chat_format.reasoning, chat_format.start
+    if not reasoning or start == "content" or (start == "reply" and not chat_format.may_reason):
         return ""
+    # Templates put up to two line breaks after the reasoning, and GLM-4.5's puts one before it.
+    rest = f"{lark.text_through(reasoning.closing)} /\\n{{1,2}}/?"
+    return rest if start == "reasoning" else f'("\\n"? {lark.markup(reasoning.opening)} {rest})?'
+
+
+def _content(options: Options, chat_format: ChatFormat, lark: Lark) -> str:
+    reasoning, shape = chat_format.reasoning, options.structured_outputs
+    has_opening = reasoning and chat_format.start != "content"
+    opening = lark.markup(reasoning.answer_opening) if reasoning and has_opening else ""
+    if chat_format.schema:
+        return f"{opening} {lark.json(chat_format.schema.enforced)}"
+    assert shape
     if shape.regex is not None:
-        return LLMatcher.grammar_from_regex(shape.regex)
-    if shape.choice is not None:
-        return f"start: {' | '.join(map(_literal, shape.choice))}"
-    return f"start: {_json(shape.json_schema)}"
-
-
-def _calls(options: Options) -> str:
-    """Each tool's schema is a document of its own, so that its references still resolve."""
-    rules = []
-    for number, function in enumerate(options.callable_tools):
-        opening = _literal(f'{{"name": "{function.name}", "arguments": ')
-        arguments = _json(
-            {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        )
-        rules += [
-            f'call{number}: {opening} arguments{number} "}}"',
-            f"arguments{number}: {arguments}",
-        ]
-    several = options.parallel_tool_calls and not isinstance(options.tool_choice, Tool)
-    more = f"({_literal(CALL_SEPARATOR)} call)*" if several else ""
-    any_call = " | ".join(f"call{number}" for number in range(len(options.callable_tools)))
-    return "\n".join([f"start: call {more}", f"call: {any_call}", *rules])
-
-
-def _json(schema: dict[str, Any] | None) -> str:
-    schema = {"type": "object"} if schema is None else schema
-    return f"%json {json.dumps({'x-guidance': _SPACING} | schema)}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        return f"{opening} /{regex_to_lark(shape.regex)}/"
+    return f"{opening} {one_of(map(literal, shape.choice or ()))}"

@@ -181,11 +181,8 @@ class Options(Body):
         if self.forces_call and not self.callable_tools:
             raise ValueError("tool_choice asks for a tool that tools does not list")
         formatted = self.response_format is not None and self.response_format.type != "text"
-        if formatted + (self.structured_outputs is not None) + self.forces_call > 1:
-            raise ValueError(
-                "use only one of response_format, structured_outputs and a tool_choice that "
-                "forces a call"
-            )
+        if formatted and self.structured_outputs is not None:
+            raise ValueError("use only one of response_format and structured_outputs")
         return self
 
     @property
@@ -195,6 +192,21 @@ class Options(Body):
             if name in self.chat_template_kwargs:
                 return bool(self.chat_template_kwargs[name])
         return self.reasoning_effort not in (None, "none")
+
+    @property
+    def has_format(self) -> bool:
+        formatted = self.response_format is not None and self.response_format.type != "text"
+        return formatted or self.structured_outputs is not None
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """If the format is JSON."""
+        shape, format_ = self.structured_outputs, self.response_format
+        if format_ and format_.type != "text":
+            return format_.json_schema.content if format_.json_schema else {"type": "object"}
+        if shape is None:
+            return None
+        return {"type": "object"} if shape.json_object else shape.json_schema
 
     @property
     def forces_call(self) -> bool:

@@ -19,7 +19,7 @@ class SamplingParams(Strict):
     n: int = Field(1, ge=1, le=128)
     temperature: float | None = Field(None, ge=0, le=100)
     top_k: int | None = Field(None, ge=-1)  # 0 and -1 both mean off
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)  # 0 is greedy
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     presence_penalty: float = Field(0, ge=-2, le=2)

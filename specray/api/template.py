@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from specray.api.chat_parser import THINK, ChatFormat
 from specray.api.options import Conversation, Options
+from specray.api.reasoning_formats import find_reasoning_format
 from specray.api.tokenizer import Tokenizer
-from specray.api.tool_formats import FORCED_FORMAT, find_format
+from specray.api.tool_formats import find_tool_format
 from specray.errors import InvalidRequestError
 from specray.validation import parse
 
@@ -24,12 +24,13 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._source = str(tokenizer.hf.chat_template or "")
-        by_length = sorted(tokenizer.special_tokens, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+        self._special = tokenizer.special_pattern
+        self.tool_format = find_tool_format(self._source)
+        self.reasoning_format = find_reasoning_format(self._source)
 
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], options: Options, free: bool = True
-    ) -> tuple[list[int], ChatFormat]:
+        self, messages: Sequence[Mapping[str, Any]], options: Options
+    ) -> tuple[list[int], str]:
         """A special token's name in a request stays text: only the template can write the token."""
         if not self._source:
             raise InvalidRequestError("this model has no chat template; send a prompt instead")
@@ -49,7 +50,7 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
-        return self._tokenize(text, hidden), self._format(text, options, free)
+        return self._tokenize(text, hidden), text
 
     def _tokenize(self, text: str, hidden: "_Placeholders") -> list[int]:
         tokenizer = self._tokenizer
@@ -65,25 +66,6 @@ class ChatTemplate:
                 else tokenizer.encode_plain(hidden.show(part))
             )
         return token_ids
-
-    def _format(self, prompt: str, options: Options, free: bool) -> ChatFormat:
-        """Under a grammar, the answer starts at once, with no reasoning and no call of its own."""
-        calls = FORCED_FORMAT if options.forces_call else None
-        if free and options.callable_tools:
-            calls = find_format(self._source)
-            if not calls:
-                raise InvalidRequestError(
-                    "tools: this model's chat template has neither Hermes' nor Llama 3's format "
-                    "for calls; force one with tool_choice"
-                )
-        reasons = free and THINK in self._source
-        return ChatFormat(
-            reasons,
-            reasons and prompt.rstrip().endswith(THINK),
-            calls,
-            frozenset(function.name for function in options.callable_tools),
-            None if options.parallel_tool_calls else 1,
-        )
 
 
 class _Placeholders:

@@ -26,7 +26,13 @@ class Tokenizer:
         added = self.hf.added_tokens_decoder
         self._added_ids = set(added)
         self.special_tokens = {each.content: i for i, each in added.items() if each.special}
-        self.special_ids = set(self.special_tokens.values())
+        self._special_names = {i: name for name, i in self.special_tokens.items()}
+        by_length = sorted(self.special_tokens, key=len, reverse=True)
+        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+        # llguidance takes any added token of the form <...> as special, and matches it by id alone.
+        self.grammar_tokens = self.special_tokens | {
+            each.content: i for i, each in added.items() if re.fullmatch("<.*>", each.content)
+        }
         self.max_chars: int | None = None  # of a text that is worth tokenizing
         self.longest_token = max(map(len, self._tokens.values()))
         self._bytes: dict[int, bytes] = {}
@@ -78,6 +84,17 @@ class Tokenizer:
         if token_id not in self._bytes:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
+
+    def first_token_bytes(self, token_id: int) -> bytes:
+        """What the token adds at a text's start, where SentencePiece's decoders drop a space."""
+        token = self.token_bytes(token_id)
+        drops_space = token.startswith(b" ") and len(self.decode([token_id])) < len(
+            token.decode(errors="replace")
+        )
+        return token[drops_space:]
+
+    def special_name(self, token_id: int) -> str | None:
+        return self._special_names.get(token_id)
 
     def first_difference(self, other: "Tokenizer") -> tuple[int, str | None, str | None] | None:
         """An id that means something else to `other`.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from specray.api.chat_parser import THINK, name_reasoning
+from specray.api.reasoning_formats import find_reasoning_format
 from specray.api.tokenizer import Tokenizer
-from specray.api.tool_formats import FORMATS, name_format
+from specray.api.tool_formats import find_tool_format
 from specray.config import ServeConfig
 from specray.inspection.facts import Cache, Drafter, Facts, Format, Gpus, Template, Weights, Window
 from specray.inspection.footprint import Footprint
@@ -116,8 +116,5 @@ def _describe_head(
 def _describe_template(source: str) -> Template | None:
     if not source:
         return None
-    tools, reasoning = name_format(source), name_reasoning(source)
-    return Template(
-        Format(tools, any(each.name == tools for each in FORMATS)) if tools else None,
-        Format(reasoning, THINK in source) if reasoning else None,
-    )
+    formats = find_tool_format(source), find_reasoning_format(source)
+    return Template(*(Format(each.name, True) if each else None for each in formats))

@@ -5,7 +5,6 @@ from tokenizers import SentencePieceBPETokenizer, decoders
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from specray import LLM, SamplingParams
-from specray.api.detokenizer import Detokenizer
 from specray.api.query import Query
 from specray.api.tokenizer import Tokenizer
 from specray.config import DEFAULT_DRAFT_MODEL
@@ -58,14 +57,12 @@ def test_a_false_start_is_released_later_or_at_the_end(frontend):
     ("stops", "tokens", "expected"),
     [
         (["aab"], [b"a", b"a", b"a", b"b"], "a"),
-        (["cd", "bcde"], [b"abcdef"], "a"),
+        (["TOP", "STOP"], [[*b"a", ST, OP, *b"b"]], "a"),
         (["글"], [b"\xed\x95\x9c\xea", b"\xb8\x80"], "한"),
     ],
 )
-def test_the_earliest_stop_wins(stops, tokens, expected):
-    detokenizer = Detokenizer(stops)
-    assert "".join(map(detokenizer.feed, tokens)) == expected
-    assert detokenizer.stopped
+def test_the_earliest_stop_wins(frontend, stops, tokens, expected):
+    assert "".join(stream(frontend, tokens, finish=None, stop=stops)) == expected
 
 
 def test_bos_comes_once_in_a_chat_and_in_a_prompt(frontend):

@@ -113,7 +113,7 @@ def test_kimis_ranks_are_converted_without_its_code(tmp_path, model_type):
         assert token_ids == oracle.encode(text, allowed_special="all")
         assert b"".join(map(tokenizer.token_bytes, token_ids)).decode() == text
     assert tokenizer.eos_ids == [special["[EOS]"]]
-    assert special["<think>"] not in tokenizer.special_ids
+    assert "<think>" not in tokenizer.special_tokens
 
 
 def test_a_tekken_file_is_converted(tmp_path):

@@ -25,9 +25,9 @@ class LocalWorkers:
 
     num_drafter_restarts = 0
 
-    def __init__(self, config):
+    def __init__(self, config, build=LLM):
         given = config.model_dump(include=set(EngineConfig.model_fields), exclude_unset=True)
-        self.llm = LLM(**given)
+        self.llm = build(**given)
         self.engine = self.llm._engine
         self.fallbacks = [f"target: {line}" for line in self.llm._target.runner.checks.fallbacks]
         self.frontend = self.llm._frontend

@@ -18,6 +18,7 @@ import uvicorn
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from ray.serve.exceptions import RayServeException
 
+from specray import LLM
 from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
 from specray.config import ServeConfig
 from specray.errors import SpecrayError
@@ -103,14 +104,15 @@ class _Servicer:
 class InProcessServer(Service):
     """Takes the settings of `specray serve`."""
 
-    def __init__(self, **settings):
+    def __init__(self, build=LLM, **settings):
+        self._build = build
         self.key = settings.get("api_key")
         self._config = ServeConfig(**settings)
         self._resolved = resolve_for_serving(self._config, has_gpu=False)
         self._failures = []
 
     def __enter__(self):
-        started, workers = Future(), LocalWorkers(self._config)
+        started, workers = Future(), LocalWorkers(self._config, self._build)
 
         def run():
             try:

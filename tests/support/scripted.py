@@ -37,7 +37,7 @@ class ScriptedModel:
         for spec, cache in zip(self.cache_specs, caches, strict=True):
             views.append(CachedTokens(cache, raggeds[spec.group], spec.window))
             cache.view(torch.int32).view(-1)[raggeds[spec.group].slots] = token_ids
-        logits = torch.full((len(rows), VOCAB_SIZE), -math.inf)
+        logits = torch.full((len(rows), max(VOCAB_SIZE, self.spec.vocab_size)), -math.inf)
         if fixed := getattr(self.script, "logits", None):
             logits[:, list(fixed)] = torch.tensor(list(fixed.values()))
             return States(None, [], None, logits)

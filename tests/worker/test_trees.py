@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from specray import LLM
+from specray.api.chat_format import ChatFormat
 from specray.api.grammar import write_grammar
 from specray.api.options import Options
 from specray.protocol.drafts import Draft
@@ -28,7 +29,7 @@ SAMPLINGS = [
     Sampling(logprobs=2),
     Sampling(0.9, top_k=20, frequency_penalty=0.7, presence_penalty=0.3, repetition_penalty=1.3),
     Sampling(1.0, logit_bias=((EOS, 9.0),), min_tokens=30, stop_token_ids=(EOS,)),
-    Sampling(1.0, grammar=write_grammar(PATTERN)),
+    Sampling(1.0, grammar=write_grammar(PATTERN, ChatFormat(), {})),
 ]
 
 

@@ -1,11 +1,28 @@
-"""Hermes and Qwen: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, amid other text."""
+"""Hermes and Qwen3: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, amid other text."""
 
+from specray.api.parsing.parts import Parts
+from specray.api.parsing.reader import Reader, Reading
 from specray.api.tool_formats.base import ToolFormat
-from specray.api.tool_formats.json_calls import parse_json_calls
+from specray.api.tool_formats.json_calls import read_json_calls
 
-HERMES = ToolFormat(
-    name="hermes",
-    template_marker="<tool_call>",
-    tags=("<tool_call>", "</tool_call>"),
-    parse=parse_json_calls,
-)
+
+class Hermes(ToolFormat):
+    name = "hermes"
+    template_marker = opening = "<tool_call>"
+    markers = ("<tool_call>", "</tool_call>")
+    tail = "}\n</tool_call>"
+    separator = "\n<tool_call>"
+    trailers = ("</tool_call>",)
+
+    def read_calls(self, reader: Reader, parts: Parts) -> Reading[None]:
+        yield from reader.expect(self.opening)
+        while True:
+            yield from read_json_calls(reader, parts)
+            yield from reader.skip_space()
+            yield from reader.accept(";", ",")
+            yield from reader.skip_space()
+            if not (yield from reader.sees("{")):
+                return
+
+    def head(self, name: str) -> str:
+        return f'\n{{"name": "{name}", "arguments": '

@@ -1,0 +1,62 @@
+"""Builds a grammar in llguidance's dialect of Lark. Methods return expressions for rules."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+ANY_TEXT = "/(?s:.*)/"
+# With whitespace fixed, a model cannot lose itself in it, and far more tokens are forced.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Lark:
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        """`tokens` are the markers that llguidance matches only by their ids, and not as text."""
+        self._tokens = tokens
+        self._split = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})").split
+        self._rules: list[str] = []
+
+    def finish(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def declare(self) -> str:
+        """The name for a rule that refers to itself, and that `define` then gives a body."""
+        self._rules.append("")
+        return f"rule{len(self._rules) - 1}"
+
+    def define(self, name: str, body: str, options: str = "") -> str:
+        self._rules[int(name.removeprefix("rule"))] = f"{name}{options}: {body}"
+        return name
+
+    def rule(self, body: str) -> str:
+        """A name for an expression, so that it is written once."""
+        return self.define(self.declare(), body)
+
+    def markup(self, text: str) -> str:
+        """A format's own text, in which markers are tokens where the tokenizer has them."""
+        parts = filter(None, self._split(text))
+        return " ".join(
+            f"<[{self._tokens[part]}]>" if part in self._tokens else literal(part) for part in parts
+        )
+
+    def text_through(self, markup: str, text: str = ANY_TEXT) -> str:
+        """Text that matches a terminal, up to and with the first place that has the markup."""
+        first, *rest = filter(None, self._split(markup))
+        # The parser reads text, so markup that is spelt out counts as much as its token.
+        spelt = self.define(self.declare(), f"{text} {literal(first)}", "[lazy]")
+        if first in self._tokens:
+            spelt = f"({spelt} | {text} {self.markup(first)})"
+        return f"{spelt} {self.markup(''.join(rest))}"
+
+    def json(self, schema: dict[str, Any]) -> str:
+        """Each schema is a document of its own, in which its references resolve."""
+        return self.rule(f"%json {json.dumps({'x-guidance': _SPACING} | schema)}")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
