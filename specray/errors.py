@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
+from typing import Literal, Self
+
 _MAX_MESSAGE_LEN = 1000
 
 
@@ -36,6 +38,28 @@ class InvalidRequestError(SpecrayError, ValueError):
     """A request that cannot be answered as it stands."""
 
     http_status, grpc_code, code = 400, "INVALID_ARGUMENT", "invalid_request"
+
+
+class ContextOverflowError(InvalidRequestError):
+    """A prompt that leaves no room for an answer."""
+
+    @classmethod
+    def of(
+        cls, length: int, max_model_len: int, unit: Literal["tokens", "characters"] = "tokens"
+    ) -> Self:
+        """Characters are the unit for a prompt that is too long to be worth tokenizing."""
+        # The first clause has Anthropic's form, from which agents read how much to trim.
+        most = f" > {max_model_len - 1} maximum" if unit == "tokens" else ""
+        limit = f"{max_model_len} tokens (max_model_len), for prompt and answer together"
+        return cls(describe_overflow(f"{length} {unit}{most}", limit))
+
+
+def describe_overflow(length: str, limit: str) -> str:
+    """Clients trim a prompt and retry only if they find their own phrase, so this has them all."""
+    return (
+        f"prompt is too long: {length}. It exceeds the context window: this model's maximum "
+        f"context length is {limit}; shorten the prompt (context_length_exceeded)"
+    )
 
 
 class UnknownModelError(InvalidRequestError):

@@ -24,13 +24,37 @@ def parse(model: type[ModelT], values: object, error: type[SpecrayError]) -> Mod
         return model.model_validate(values)
     except ValidationError as invalid:
         problems = invalid.errors(include_url=False)[:_MAX_PROBLEMS]
-        raise error("; ".join(_describe(problem, model) for problem in problems)) from None
+        message = "; ".join(_describe(problem, model) for problem in problems)
+        raise error(message, param=_find_param(problems[0], values)) from None
+
+
+def _find_param(problem: Mapping[str, Any], values: object) -> str | None:
+    """The path of the field at fault, as OpenAI writes it: `messages[0].content`.
+
+    A location also names the arms of unions, so only the parts that are in the input count. A
+    validator of several fields names the one at fault by raising a SpecrayError with `param`.
+    """
+    path, location = "", problem["loc"]
+    for depth, part in enumerate(location):
+        is_missing = problem["type"] == "missing" and depth == len(location) - 1
+        if isinstance(values, list) and isinstance(part, int) and part < len(values):
+            path, values = f"{path}[{part}]", values[part]
+        elif isinstance(values, Mapping) and (part in values or is_missing or not depth):
+            path, values = f"{path}.{_shorten(part)}", values.get(part)
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, SpecrayError) and cause.param:
+        path += f".{cause.param}"
+    return path.removeprefix(".") or None
+
+
+def _shorten(part: object) -> str:
+    """A key may be long, or not even Unicode."""
+    return str(part)[:64].encode(errors="replace").decode()
 
 
 def _describe(problem: Mapping[str, Any], model: type[BaseModel]) -> str:
     # Parts with brackets are pydantic's names for the arms of a union.
-    parts = [str(part)[:64] for part in problem["loc"] if "[" not in str(part)]
-    where = ".".join(parts).encode(errors="replace").decode()
+    where = ".".join(_shorten(part) for part in problem["loc"] if "[" not in str(part))
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(where, model.model_fields, n=1, cutoff=0.8)
         return f"{where} is not supported" + (f" (did you mean {close[0]}?)" if close else "")

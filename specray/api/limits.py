@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from specray.errors import InvalidRequestError, TooLargeError
+from specray.errors import InvalidRequestError, TooLargeError, describe_overflow
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -12,8 +12,10 @@ MAX_CHOICES = 1024  # prompts times n
 
 
 def check_size(num_bytes: int) -> None:
+    """A request of this size is never read, but it is nearly always a prompt that has grown."""
     if num_bytes > MAX_BODY_BYTES:
-        raise TooLargeError(f"the request is larger than {MAX_BODY_BYTES >> 20} MiB")
+        size = f"the request is larger than {MAX_BODY_BYTES >> 20} MiB"
+        raise TooLargeError(describe_overflow(size, "the max_model_len that /v1/models gives"))
 
 
 def load_json(text: str | bytes, what: str) -> Any:

@@ -1,101 +1,28 @@
-"""A request's conversation, tools and output format, in OpenAI's shapes for every interface."""
+"""A request's tools and output format, in OpenAI's shapes for every interface."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from specray.api.body import Body
 from specray.api.limits import load_json
+from specray.api.messages import ChatMessage, Conversation, joining_parts
 from specray.errors import InvalidRequestError
-from specray.validation import Strict, parse
+
+__all__ = [
+    "AllowedTools",
+    "Body",
+    "ChatMessage",
+    "Conversation",
+    "Function",
+    "Options",
+    "ReasoningEffort",
+    "ResponseFormat",
+    "StructuredOutputs",
+    "Tool",
+]
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-# Unsupported fields are refused, unless they have the value that asks for nothing.
-_HARMLESS: dict[str, Any] = {
-    "annotations": [],
-    "best_of": 1,
-    "modalities": ["text"],
-    "spaces_between_special_tokens": True,
-    "store": False,
-    "suffix": "",
-    "use_beam_search": False,
-}
-# These cannot change an answer.
-_WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
-_WITHOUT_EFFECT |= {"include_obfuscation", "index"}
-
-
-class Body(Strict):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            raise ValueError("must be a JSON object")
-        return {
-            name: value
-            for name, value in values.items()
-            if value is not None and value != _HARMLESS.get(name) and name not in _WITHOUT_EFFECT
-        }
-
-
-class _TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-def _joining(separator: str) -> BeforeValidator:
-    def join(content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        return separator.join(parse(_TextPart, part, InvalidRequestError).text for part in content)
-
-    return BeforeValidator(join)
-
-
-class _Called(Body):
-    name: str
-    arguments: dict[str, Any] = Field(default_factory=dict)
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _decode(cls, arguments: object) -> object:
-        """Clients send a JSON string, while chat templates expect the object."""
-        return load_json(arguments or "{}", "it") if isinstance(arguments, str) else arguments
-
-
-class _PastCall(Body):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: _Called
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, _joining("\n")] = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_PastCall] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError("content is required")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        fields = self.model_dump(exclude_none=True, exclude={"reasoning"})
-        if self.reasoning:
-            fields["reasoning_content"] = self.reasoning
-        if not self.tool_calls:  # templates ask only whether the key is there
-            fields.pop("tool_calls", None)
-        role = "system" if self.role == "developer" else self.role
-        return fields | {"role": role, "content": self.content or ""}
-
-
-class Conversation(Strict):
-    messages: list[ChatMessage] = Field(min_length=1)
 
 
 class Function(Body):
@@ -108,6 +35,18 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+
+
+class _Allowed(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(max_length=1024)
+
+
+class AllowedTools(Body):
+    """A `tool_choice` under which the prompt shows all tools, but only these may be called."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
 
 
 class StructuredOutputs(Body):
@@ -148,7 +87,7 @@ class ResponseFormat(Body):
 
 class _Prediction(Body):
     type: Literal["content"]
-    content: Annotated[str, _joining("")]
+    content: Annotated[str, joining_parts("")]
 
 
 class Options(Body):
@@ -160,7 +99,7 @@ class Options(Body):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     tools: list[Tool] = Field(default_factory=list, max_length=1024)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool = True  # `continue_final_message` turns it off
@@ -173,16 +112,31 @@ class Options(Body):
     @field_validator("prediction", mode="before")
     @classmethod
     def _unwrap(cls, value: object) -> object:
-        is_wrapped = isinstance(value, dict)
-        return parse(_Prediction, value, InvalidRequestError).content if is_wrapped else value
+        return _Prediction.model_validate(value).content if isinstance(value, dict) else value
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _pick_kind(cls, choice: object) -> object:
+        """Left to the union, an error would list what is wrong with it as every other kind."""
+        if isinstance(choice, dict):
+            kind = AllowedTools if choice.get("type") == "allowed_tools" else Tool
+            return kind.model_validate(choice)
+        if isinstance(choice, Tool | AllowedTools) or choice in ("auto", "none", "required"):
+            return choice
+        raise ValueError(f"must be auto, none, required or an object, not {choice!r:.40}")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.forces_call and not self.callable_tools:
-            raise ValueError("tool_choice asks for a tool that tools does not list")
+        unlisted = self._chosen_names - {tool.function.name for tool in self.tools}
+        if unlisted or (self.forces_call and not self.callable_tools):
+            raise InvalidRequestError(
+                "tool_choice asks for a tool that tools does not list", param="tool_choice"
+            )
         formatted = self.response_format is not None and self.response_format.type != "text"
         if formatted and self.structured_outputs is not None:
-            raise ValueError("use only one of response_format and structured_outputs")
+            raise InvalidRequestError(
+                "use only one of response_format and structured_outputs", param="response_format"
+            )
         return self
 
     @property
@@ -210,11 +164,21 @@ class Options(Body):
 
     @property
     def forces_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("auto", "none")
 
     @property
     def callable_tools(self) -> list[Function]:
-        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
-        if isinstance(self.tool_choice, Tool):
-            return [each for each in functions if each.name == self.tool_choice.function.name]
-        return functions
+        functions = [tool.function for tool in self.tools]
+        if self.tool_choice in ("auto", "required"):
+            return functions
+        names = self._chosen_names
+        return [each for each in functions if each.name in names]
+
+    @property
+    def _chosen_names(self) -> set[str]:
+        choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            return {tool.function.name for tool in choice.allowed_tools.tools}
+        return {choice.function.name} if isinstance(choice, Tool) else set()

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import Field, field_validator, model_validator
 
 from specray.config import DraftLen, Proposers
+from specray.errors import InvalidRequestError
 from specray.validation import Strict
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -36,13 +37,16 @@ class SamplingParams(Strict):
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+        """Clients send an empty string for no stop at all."""
+        stops = [stop] if isinstance(stop, str) else stop
+        return [each for each in stops if each != ""] if isinstance(stops, list | tuple) else stops
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(
-                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            raise InvalidRequestError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})",
+                param="min_tokens",
             )
         return self
 

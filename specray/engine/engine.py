@@ -10,7 +10,7 @@ from specray.engine.load import AttentionSpan, estimate_load
 from specray.engine.request import Request
 from specray.engine.scheduler import Scheduler
 from specray.engine.speculator import Outcome, Speculator, Step
-from specray.errors import InvalidRequestError
+from specray.errors import ContextOverflowError
 from specray.protocol.executor import Executor
 from specray.protocol.jobs import Job, Output
 from specray.protocol.plans import Plan, Result
@@ -55,10 +55,7 @@ class Engine:
 
     def check(self, job: Job) -> None:
         if (length := len(job.prompt_ids) + len(job.output_ids)) >= self.max_model_len:
-            raise InvalidRequestError(
-                f"the prompt has {length} tokens, but prompt and answer together may have "
-                f"{self.max_model_len} (max_model_len); shorten the prompt"
-            )
+            raise ContextOverflowError.of(length, self.max_model_len)
 
     def add(self, job: Job) -> None:
         self.check(job)
