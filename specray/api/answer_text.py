@@ -30,7 +30,8 @@ class AnswerText:
         chat_format, stops = options.chat_format, options.stops
         self._markers = chat_format.markers
         self._named = set(tokenizer.special_pattern.findall("\0".join(stops)))
-        raw = [stop for stop in stops if any(n in stop for n in self._named | self._markers)]
+        names, is_all_content = self._named | self._markers, not self._markers
+        raw = [stop for stop in stops if is_all_content or any(name in stop for name in names)]
         self._raw_stops = StopFinder(raw, options.includes_stop)
         self._stops = StopFinder([s for s in stops if s not in raw], options.includes_stop)
         self._parser = ChatParser(chat_format, self._stops)

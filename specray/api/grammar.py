@@ -20,14 +20,26 @@ def write_grammar(options: Options, chat_format: ChatFormat, tokens: Mapping[str
         return ""
     grammar = _write(options, chat_format, Lark(tokens))
     if has_strict_tools and not options.forces_call and not _compiles(grammar):
-        # The model may never call the tool at fault. Its calls are still checked when complete.
-        loose = {name: tool._replace(schema=None) for name, tool in chat_format.tools.items()}
-        return write_grammar(options, chat_format._replace(tools=loose), tokens)
+        return write_grammar(options, _loosen(chat_format), tokens)
     if len(grammar) > MAX_GRAMMAR_BYTES:
         raise InvalidRequestError(
             f"the output's format is larger than {MAX_GRAMMAR_BYTES >> 10} KiB"
         )
     return grammar
+
+
+def _loosen(chat_format: ChatFormat) -> ChatFormat:
+    """Frees the tools whose schemas are at fault, or else all, since the model may never call them.
+
+    Their calls are still checked when complete.
+    """
+    tools, faulty = chat_format.tools, []
+    for name, tool in tools.items():
+        lark = Lark({})
+        if tool.schema and not _compiles(lark.finish(lark.json(tool.schema.enforced))):
+            faulty.append(name)
+    freed = {name: tools[name]._replace(schema=None) for name in faulty or tools}
+    return chat_format._replace(tools={**tools, **freed})
 
 
 def _compiles(grammar: str) -> bool:
