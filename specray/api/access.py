@@ -19,12 +19,17 @@ class ApiKey:
     def __bool__(self) -> bool:
         return self._digest is not None
 
-    def check(self, authorization: str | None) -> None:
+    def check(self, authorization: str | None, x_api_key: str | None = None) -> None:
+        """One right header is enough: Anthropic's SDKs send both if their environment has both."""
         if self._digest is None:
             return
-        scheme, _, key = (authorization or "").partition(" ")
-        if not hmac.compare_digest(_digest(key), self._digest) or scheme.lower() != "bearer":
-            raise UnauthenticatedError("send the server's API key as `authorization: Bearer KEY`")
+        scheme, _, token = (authorization or "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else None, x_api_key]
+        if not any(hmac.compare_digest(_digest(key), self._digest) for key in keys if key):
+            raise UnauthenticatedError(
+                "send the server's API key as `authorization: Bearer KEY`, or over HTTP as "
+                "`x-api-key: KEY`"
+            )
 
 
 class Capacity:

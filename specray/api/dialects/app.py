@@ -7,8 +7,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from specray.api.backend import Backend
+from specray.api.dialects.anthropic import replies as anthropic_replies
+from specray.api.dialects.anthropic import routes as anthropic
+from specray.api.dialects.http import Json
+from specray.api.dialects.openai import replies as openai_replies
 from specray.api.dialects.openai import routes as openai
-from specray.api.dialects.openai.replies import error_body
+from specray.api.dialects.responses import routes as responses
 from specray.errors import SpecrayError
 
 _CLIENT_GONE = 499
@@ -21,10 +25,14 @@ _HEADERS = {
 
 def build_routes(backend: Backend) -> FastAPI:
     async def authorize(request: Request) -> None:
-        backend.api_key.check(request.headers.get("authorization"))
+        backend.api_key.check(
+            request.headers.get("authorization"), request.headers.get("x-api-key")
+        )
 
     guarded = APIRouter(dependencies=[Depends(authorize)])
     openai.add_routes(guarded, backend)
+    responses.add_routes(guarded, backend)
+    anthropic.add_routes(guarded, backend)
 
     @guarded.get("/status")
     async def status() -> Response:
@@ -45,15 +53,26 @@ def build_routes(backend: Backend) -> FastAPI:
     @app.exception_handler(SpecrayError)
     async def refuse(request: Request, error: SpecrayError) -> Response:
         status = error.http_status
-        body = error_body(error.brief, status, error.code, error.param)
+        body = _error_body(request, error.brief, status, error.code, error.param)
         return JSONResponse(body, status, _HEADERS.get(status))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        return JSONResponse(error_body(error.detail, error.status_code), error.status_code)
+        body = _error_body(request, error.detail, error.status_code)
+        return JSONResponse(body, error.status_code, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def nobody_listens(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=_CLIENT_GONE)
 
     return app
+
+
+def _error_body(
+    request: Request, message: str, status: int, code: str | None = None, param: str | None = None
+) -> Json:
+    """The path decides the dialect, since a request that no route takes has nothing else."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if path.startswith(anthropic.PATH):
+        return anthropic_replies.error_body(message, status)
+    return openai_replies.error_body(message, status, code, param)
