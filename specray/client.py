@@ -5,7 +5,7 @@ failures are SpecrayErrors.
 """
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -71,8 +71,12 @@ class _Connection:
         fields = write_prompt(prompt, options) | write_settings(sampling, speculation)
         return pb.GenerateRequest(model=self._model, trace=trace, **fields)
 
-    def _tokenize_request(self, prompt: Prompt, options: Mapping[str, Any]) -> pb.TokenizeRequest:
-        return pb.TokenizeRequest(model=self._model, **write_prompt(prompt, options))
+    def _tokenize_request(self, prompt: Prompt, options: dict[str, Any]) -> pb.TokenizeRequest:
+        """It takes all options of `generate`, and sends those that can change a prompt."""
+        omits = not options.pop("add_special_tokens", True)
+        known = pb.TokenizeRequest.DESCRIPTOR.fields_by_name
+        fields = {name: x for name, x in write_prompt(prompt, options).items() if name in known}
+        return pb.TokenizeRequest(model=self._model, omit_special_tokens=omits, **fields)
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:

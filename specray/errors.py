@@ -11,10 +11,11 @@ class SpecrayError(Exception):
     http_status = 500
     grpc_code = "INTERNAL"
     code = "internal_error"  # in OpenAI's error body
+    param: str | None = None  # the request's field that is at fault
 
     def __init__(self, *message: object, param: str | None = None) -> None:
         super().__init__(*message)
-        self.param = param  # the request's field that is at fault
+        self.param = param or self.param
 
     @property
     def brief(self) -> str:
@@ -48,22 +49,23 @@ class ContextOverflowError(InvalidRequestError):
         cls, length: int, max_model_len: int, unit: Literal["tokens", "characters"] = "tokens"
     ) -> Self:
         """Characters are the unit for a prompt that is too long to be worth tokenizing."""
-        # The first clause has Anthropic's form, from which agents read how much to trim.
-        most = f" > {max_model_len - 1} maximum" if unit == "tokens" else ""
+        # Agents read how much to trim from these numbers, which are in Anthropic's form.
+        excess = f": {length} tokens > {max_model_len - 1} maximum" if unit == "tokens" else ""
         limit = f"{max_model_len} tokens (max_model_len), for prompt and answer together"
-        return cls(describe_overflow(f"{length} {unit}{most}", limit))
+        return cls(describe_overflow(f"the prompt has {length} {unit}", limit, excess))
 
 
-def describe_overflow(length: str, limit: str) -> str:
+def describe_overflow(size: str, limit: str, excess: str = "") -> str:
     """Clients trim a prompt and retry only if they find their own phrase, so this has them all."""
     return (
-        f"prompt is too long: {length}. It exceeds the context window: this model's maximum "
-        f"context length is {limit}; shorten the prompt (context_length_exceeded)"
+        f"{size}, and exceeds the context window: this model's maximum context length is {limit}; "
+        f"shorten the prompt (context_length_exceeded; prompt is too long{excess})"
     )
 
 
 class UnknownModelError(InvalidRequestError):
     http_status, grpc_code, code = 404, "NOT_FOUND", "model_not_found"
+    param = "model"
 
 
 class TooLargeError(InvalidRequestError):

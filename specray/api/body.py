@@ -7,16 +7,20 @@ from pydantic import model_validator
 
 from specray.validation import Strict
 
-# Unsupported fields, each with the value under which it does nothing.
+# Where one of these is no field, it is still accepted with the value under which it does nothing.
 _NEUTRAL: dict[str, Any] = {
+    "add_generation_prompt": True,
     "best_of": 1,
+    "continue_final_message": False,
     "early_stopping": False,
     "function_call": "none",
     "include_reasoning": True,
+    "include_stop_str_in_output": False,
     "length_penalty": 1,
     "modalities": ["text"],
     "return_token_ids": False,
     "return_tokens_as_token_ids": False,
+    "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
     "suffix": "",
     "use_beam_search": False,

@@ -16,6 +16,7 @@ class Candidate:
 @dataclass(frozen=True, slots=True)
 class TokenLogprob(Candidate):
     top: list[Candidate]
+    rank: int | None = None  # among all tokens, from 1; None where `logprob` is
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +78,10 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)  # for each token, if traced
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # with the first piece
-    # Only the HTTP dialects read these two. The deltas are in the order that the model wrote.
+    # Only the HTTP dialects read these three. The deltas are in the order that the model wrote.
     deltas: list[Delta] = field(default_factory=list, compare=False, repr=False)
     stop_string: str | None = field(default=None, compare=False, repr=False)  # that ended it
+    text_offsets: list[int] = field(default_factory=list, compare=False, repr=False)  # of logprobs
 
 
 def join(pieces: Iterable[Completion]) -> list[Completion]:
@@ -98,6 +100,7 @@ def join(pieces: Iterable[Completion]) -> list[Completion]:
             origins=[origin for part in parts for origin in part.origins],
             prompt_logprobs=parts[0].prompt_logprobs,
             deltas=[delta for part in parts for delta in part.deltas],
+            text_offsets=[offset for part in parts for offset in part.text_offsets],
         )
         for _, parts in sorted(by_index.items())
     ]

@@ -15,6 +15,7 @@ from specray.api.completion import (
     Usage,
     join,
 )
+from specray.api.text_offsets import TextOffsets, locate_in_echo
 from specray.api.tokenizer import Tokenizer
 from specray.errors import InvalidRequestError
 from specray.protocol.jobs import Job, Logprob, Output
@@ -87,6 +88,9 @@ class _Choice:
         self._output_options = output_options
         self._tokenizer = tokenizer
         self._text = AnswerText(output_options.text, job.sampling.stop_token_ids, tokenizer)
+        self._offsets = TextOffsets(
+            tokenizer, output_options.text.skips_special_tokens, len(output_options.echo or "")
+        )
         self._token_ids: list[int] = []
         self._num_cached = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
@@ -122,6 +126,7 @@ class _Choice:
             list(map(Origin, texts, sources)) if options.trace else [],
             deltas=deltas,
             stop_string=text.stop_string,
+            text_offsets=[] if options.logprobs is None else [*map(self._offsets.locate, tokens)],
         )
         return self._after_prompt(piece, output) if self._stats.target_steps == 1 else piece
 
@@ -162,8 +167,14 @@ class _Choice:
         piece = replace(piece, prompt_logprobs=self._score_prompt(output, options.prompt_logprobs))
         if options.echo is None:
             return piece
-        logprobs = self._score_prompt(output, options.logprobs) + piece.logprobs
-        return replace(piece, text=options.echo + piece.text, logprobs=logprobs)
+        scored, prompt_ids = self._score_prompt(output, options.logprobs), self._job.prompt_ids
+        offsets = locate_in_echo(options.echo, prompt_ids, self._tokenizer) if scored else []
+        return replace(
+            piece,
+            text=options.echo + piece.text,
+            logprobs=scored + piece.logprobs,
+            text_offsets=offsets + piece.text_offsets,
+        )
 
     def _score_prompt(self, output: Output, num_top: int | None) -> list[TokenLogprob]:
         if num_top is None:
@@ -185,6 +196,7 @@ class _Choice:
                 spell(token_id),
                 max(_LOWEST_LOGPROB, each.logprob),
                 [Candidate(i, spell(i), max(_LOWEST_LOGPROB, x)) for i, x in each.top[:num_top]],
+                each.rank,
             )
             for token_id, each in zip(token_ids, logprobs, strict=False)
         ]

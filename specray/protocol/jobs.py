@@ -48,6 +48,7 @@ class Logprob(NamedTuple):
 
     logprob: float
     top: list[tuple[int, float]]
+    rank: int  # 1 more than the number of likelier tokens
 
 
 class Output(NamedTuple):

@@ -17,7 +17,8 @@ from specray.api.completion import (
     Usage,
 )
 from specray.api.limits import load_json
-from specray.api.options import ChatMessage, Options, Tool
+from specray.api.messages import ChatMessage
+from specray.api.options import AllowedTools, Options, Tool
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.proto import inference_pb2 as pb
 from specray.api.query import Query
@@ -61,6 +62,10 @@ def read_options(request: PromptRequest) -> Options:
     ]
     if "tool_name" in fields:
         given["tool_choice"] = {"function": {"name": fields["tool_name"]}}
+    if request.allowed_tools:
+        tools = [{"function": {"name": name}} for name in request.allowed_tools]
+        allowed = {"mode": given.get("tool_choice"), "tools": tools}
+        given["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
     if "structured_outputs" in given:
         given["structured_outputs"] = _fields(given["structured_outputs"])
     return parse(Options, _decoding(given, "chat_template_kwargs"), InvalidRequestError)
@@ -93,31 +98,33 @@ def write_settings(
 
 def write_response(completion: Completion) -> pb.GenerateResponse:
     fields = asdict(completion)
-    del fields["deltas"], fields["stop_string"]
+    del fields["deltas"], fields["stop_string"], fields["text_offsets"]
     return pb.GenerateResponse(**fields)
 
 
 def read_response(response: pb.GenerateResponse) -> Completion:
-    logprobs = [
-        TokenLogprob(
-            entry.token_id,
-            entry.token,
-            entry.logprob if entry.HasField("logprob") else None,
-            [Candidate(each.token_id, each.token, each.logprob) for each in entry.top],
-        )
-        for entry in response.logprobs
-    ]
     return Completion(
         response.index,
         response.text,
         list(response.token_ids),
-        logprobs,
+        list(map(_read_logprob, response.logprobs)),
         response.finish_reason or None,
         Usage(**_all_fields(response.usage)),
         SpeculationStats(**_all_fields(response.speculation)),
         response.reasoning,
         [ToolCall(**_all_fields(call)) for call in response.tool_calls],
         [Origin(**_all_fields(origin)) for origin in response.origins],
+        list(map(_read_logprob, response.prompt_logprobs)),
+    )
+
+
+def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
+    return TokenLogprob(
+        entry.token_id,
+        entry.token,
+        entry.logprob if entry.HasField("logprob") else None,
+        [Candidate(each.token_id, each.token, each.logprob) for each in entry.top],
+        entry.rank or None,
     )
 
 
@@ -153,9 +160,13 @@ def _write_options(options: Options) -> dict[str, Any]:
         fields["structured_outputs"] = {"json": named.content} if named else {"json_object": True}
     if isinstance(options.tool_choice, Tool):
         fields["tool_name"] = fields.pop("tool_choice")["function"]["name"]
+    if isinstance(options.tool_choice, AllowedTools):
+        names = fields["allowed_tools"] = [each.name for each in options.callable_tools]
+        # On the wire, an empty list is an unset one.
+        fields["tool_choice"] = options.tool_choice.allowed_tools.mode if names else "none"
     if "structured_outputs" in fields:
         fields["structured_outputs"] = _encoding(fields["structured_outputs"], "json")
-    functions = [tool.function.model_dump(exclude={"strict"}) for tool in options.tools]
+    functions = [tool.function.model_dump() for tool in options.tools]
     fields["tools"] = [_encoding(function, "parameters") for function in functions]
     return _encoding(fields, "chat_template_kwargs")
 

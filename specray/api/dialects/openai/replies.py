@@ -1,17 +1,20 @@
 """Completions as OpenAI's JSON, whole or in chunks."""
 
+import itertools
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from specray.api.completion import Candidate, Completion
+from specray.api.completion import Completion
 from specray.api.dialects.http import Json, event
+from specray.api.dialects.openai.logprobs import CompletionLogprobs, describe_chat, describe_prompt
 from specray.api.dialects.openai.requests import GenerationBody
 from specray.errors import SpecrayError
 
 _DONE = "data: [DONE]\n\n"
+_COMPLETION_DETAILS = "accepted_prediction_tokens", "rejected_prediction_tokens", "reasoning_tokens"
 
 
 def error_body(
@@ -40,9 +43,8 @@ class Reply:
 
     def whole(self, completions: list[Completion]) -> Json:
         self._latest = dict(enumerate(completions))
-        choices = [self._choice(completion) for completion in completions]
         totals = {"usage": self._usage(), "speculation": self._speculation()}
-        return {**self._head, "object": self.whole_object, "choices": choices, **totals}
+        return {**self._head, "object": self.whole_object, **self._choices(completions), **totals}
 
     def events(self, piece: Completion) -> Iterator[str]:
         yield from map(event, self._chunks(piece))
@@ -54,19 +56,27 @@ class Reply:
         yield _DONE
 
     def _chunks(self, piece: Completion) -> Iterator[Json]:
-        self._latest[piece.index], options = piece, self._body.stream_options
+        self._latest[piece.index] = piece
         self._num_open -= bool(piece.finish_reason)
-        news = piece.text, piece.reasoning, piece.tool_calls, piece.logprobs, piece.finish_reason
+        news = piece.text, piece.deltas, piece.logprobs, piece.prompt_logprobs, piece.finish_reason
         if not any(news):
             return
-        chunk = {**self._head, "object": self.chunk_object, "choices": [self._choice(piece)]}
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        chunk = self._chunk(self._choices([piece]))
         if not self._num_open:
             chunk["speculation"] = self._speculation()
         yield chunk
-        if options.include_usage and not self._num_open:
-            yield {**chunk, "choices": [], "usage": self._usage()}
+        if self._body.stream_options.include_usage and not self._num_open:
+            totals = {"usage": self._usage(), "speculation": chunk["speculation"]}
+            yield self._chunk({"choices": []}) | totals
+
+    def _chunk(self, content: Json) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, **content}
+        if (options := self._body.stream_options).include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def _choices(self, pieces: list[Completion]) -> Json:
+        return {"choices": list(map(self._choice, pieces))}
 
     def _choice(self, piece: Completion) -> Json:
         logprobs = None if self._body.logprobs is None else self._logprobs(piece)
@@ -91,7 +101,7 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
             "completion_tokens_details": {
                 name: sum(getattr(each.usage, name) for each in self._latest.values())
-                for name in ("accepted_prediction_tokens", "rejected_prediction_tokens")
+                for name in _COMPLETION_DETAILS
             },
         }
 
@@ -106,27 +116,13 @@ class CompletionReply(Reply):
 
     def __init__(self, model: str, body: GenerationBody) -> None:
         super().__init__(model, body)
-        self._offsets: dict[int, int] = defaultdict(int)  # by choice
+        self._logprobs_by_choice: dict[int, CompletionLogprobs] = defaultdict(CompletionLogprobs)
 
     def _content(self, piece: Completion) -> Json:
-        return {"text": piece.text}
+        return {"text": piece.text, **_prompt_logprobs(piece)}
 
     def _logprobs(self, piece: Completion) -> Json:
-        tokens, offsets = [_spell(entry) for entry in piece.logprobs], []
-        for token in tokens:
-            offsets.append(self._offsets[piece.index])
-            self._offsets[piece.index] += len(token)
-        return {
-            "tokens": tokens,
-            "text_offset": offsets,
-            "token_logprobs": [entry.logprob for entry in piece.logprobs],
-            "top_logprobs": [
-                {_spell(each): each.logprob for each in [*entry.top, entry]}
-                if entry.logprob is not None
-                else None
-                for entry in piece.logprobs
-            ],
-        }
+        return self._logprobs_by_choice[piece.index].describe(piece)
 
 
 class ChatReply(Reply):
@@ -137,6 +133,21 @@ class ChatReply(Reply):
     def __init__(self, model: str, body: GenerationBody) -> None:
         super().__init__(model, body)
         self._begun: set[int] = set()
+        self._call_ids: dict[int, list[str]] = defaultdict(list)  # by choice, as they were opened
+
+    def _chunks(self, piece: Completion) -> Iterator[Json]:
+        if self._body.n > 1 and not self._begun:
+            # The openai package takes the choices to be numbered in the order that they appear.
+            self._begun.update(range(self._body.n))
+            opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            for index in range(self._body.n):
+                yield self._chunk({"choices": [{"index": index, "logprobs": None, **opening}]})
+        yield from super()._chunks(piece)
+
+    def _choices(self, pieces: list[Completion]) -> Json:
+        """All choices have the same prompt, so its logprobs stand beside them, once."""
+        first = pieces[0]
+        return super()._choices(pieces) | (_prompt_logprobs(first) if first.index == 0 else {})
 
     def _content(self, piece: Completion) -> Json:
         message: Json = {} if piece.index in self._begun else {"role": "assistant"}
@@ -144,30 +155,34 @@ class ChatReply(Reply):
         message["content"] = piece.text
         if piece.reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
-            message["content"] = piece.text or None
-            message["tool_calls"] = [
-                {
-                    **({"index": call.index} if self._body.stream else {}),
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in piece.tool_calls
-            ]
+        if calls := list(self._call_deltas(piece) if self._body.stream else _whole_calls(piece)):
+            message |= {"content": piece.text or None, "tool_calls": calls}
         return {"delta" if self._body.stream else "message": message}
 
+    def _call_deltas(self, piece: Completion) -> Iterator[Json]:
+        """Clients append each string that comes, so only a call's first delta has id and name."""
+        call_ids = self._call_ids[piece.index]
+        deltas = (delta for delta in piece.deltas if delta.kind == "call")
+        for (call_id, name), group in itertools.groupby(deltas, lambda d: (d.call_id, d.name)):
+            arguments = "".join(delta.text for delta in group)
+            if call_ids[-1:] == [call_id]:
+                yield {"index": len(call_ids) - 1, "function": {"arguments": arguments}}
+            else:
+                call_ids.append(call_id)
+                yield {"index": len(call_ids) - 1, **_call(call_id, name, arguments)}
+
     def _logprobs(self, piece: Completion) -> Json:
-        def describe(each: Candidate) -> Json:
-            return {"token": _spell(each), "logprob": each.logprob, "bytes": list(each.token)}
-
-        return {
-            "content": [
-                {**describe(entry), "top_logprobs": [describe(each) for each in entry.top]}
-                for entry in piece.logprobs
-            ]
-        }
+        return describe_chat(piece.logprobs)
 
 
-def _spell(candidate: Candidate) -> str:
-    return candidate.token.decode(errors="replace")
+def _whole_calls(piece: Completion) -> Iterator[Json]:
+    return (_call(call.id, call.name, call.arguments) for call in piece.tool_calls)
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _prompt_logprobs(piece: Completion) -> Json:
+    entries = piece.prompt_logprobs
+    return {"prompt_logprobs": describe_prompt(entries)} if entries else {}

@@ -1,12 +1,15 @@
 """The bodies of the HTTP requests."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, StrictInt, field_validator, model_validator
 
-from specray.api.options import Body, Options
+from specray.api.body import Body
+from specray.api.options import Options
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.query import Query
+from specray.errors import InvalidRequestError
+from specray.validation import parse
 
 Messages = list[dict[str, Any]]  # the chat template checks each
 
@@ -17,6 +20,8 @@ class StreamOptions(Body):
 
 
 class GenerationBody(Options, SamplingParams):
+    prompt_field: ClassVar[str]
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -27,9 +32,11 @@ class GenerationBody(Options, SamplingParams):
     def _from_older_vllm(cls, values: Any) -> Any:
         for kind in ("json", "regex", "choice") if isinstance(values, dict) else ():
             values = dict(values)
-            if (shape := values.pop(f"guided_{kind}", None)) is not None:
+            if (shape := values.pop(name := f"guided_{kind}", None)) is not None:
                 if values.get("structured_outputs") is not None:
-                    raise ValueError(f"guided_{kind} conflicts with another output format")
+                    raise InvalidRequestError(
+                        f"{name} conflicts with another output format", param=name
+                    )
                 values["structured_outputs"] = {kind: shape}
         return values
 
@@ -42,6 +49,8 @@ class GenerationBody(Options, SamplingParams):
 
 
 class CompletionBody(GenerationBody):
+    prompt_field = "prompt"
+
     prompt: list[str] | list[list[StrictInt]] = Field(min_length=1)
     max_tokens: int = Field(16, ge=0, lt=2**31)
 
@@ -55,25 +64,40 @@ class CompletionBody(GenerationBody):
         return list(self.prompt)
 
 
+class _ChatSampling(Body):
+    """Chat's own words for two of the sampling settings, checked under those names."""
+
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _check_switch(cls, wanted: object) -> object:
+        if wanted not in (True, False):
+            raise ValueError("must be true or false; top_logprobs takes the number")
+        return wanted
+
+
 class ChatBody(GenerationBody):
+    prompt_field = "messages"
+
     messages: Messages = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
     def _to_completion_names(cls, values: Any) -> Any:
-        """Chat has its own words for two of the sampling settings."""
         if not isinstance(values, dict):
             return values
         values = dict(values)
-        wanted, num_top = values.pop("logprobs", None), values.pop("top_logprobs", None)
-        if wanted not in (None, True, False):
-            raise ValueError("logprobs must be true or false; top_logprobs takes the number")
-        if num_top and not wanted:
-            raise ValueError("top_logprobs needs logprobs: true")
-        if wanted:
-            values["logprobs"] = num_top or 0
-        if (limit := values.pop("max_completion_tokens", None)) is not None:
-            values["max_tokens"] = limit
+        given = {name: values.pop(name, None) for name in _ChatSampling.model_fields}
+        own = _ChatSampling.model_validate(given)
+        if own.top_logprobs and not own.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs: true", param="top_logprobs")
+        if own.logprobs:
+            values["logprobs"] = own.top_logprobs
+        if own.max_completion_tokens:
+            values["max_tokens"] = own.max_completion_tokens
         return values
 
     def prompts(self) -> list[Prompt]:
@@ -87,6 +111,15 @@ class TokenizeBody(Body):
     add_special_tokens: bool = True  # to a prompt; a chat template writes its own
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    tool_choice: Any = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+
+    def to_options(self) -> Options:
+        """`Options` checks the fields that change a conversation's prompt."""
+        given = self.model_dump(include=set(Options.model_fields))
+        return parse(Options, given, InvalidRequestError)
 
 
 class DetokenizeBody(Body):

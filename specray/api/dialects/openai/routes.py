@@ -7,52 +7,60 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from specray.api.backend import Backend
-from specray.api.dialects.http import answer, read_body
-from specray.api.dialects.openai.replies import ChatReply, CompletionReply
+from specray.api.dialects.http import Json, answer, read_body
+from specray.api.dialects.openai.replies import ChatReply, CompletionReply, Reply
 from specray.api.dialects.openai.requests import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    GenerationBody,
     TokenizeBody,
 )
-from specray.api.options import Options
-from specray.errors import InvalidRequestError
-from specray.validation import parse
+from specray.errors import ContextOverflowError, InvalidRequestError
 
 
 def add_routes(routes: APIRouter, backend: Backend) -> None:
     frontend, started = backend.frontend, int(time.time())
 
+    async def generate(request: Request, body: GenerationBody, reply_type: type[Reply]) -> Response:
+        reply = reply_type(body.model or backend.model_names[0], body)
+        try:
+            return await answer(backend, request, body.to_query(), reply)
+        except ContextOverflowError as error:  # the engine knows no field's name
+            error.param = body.prompt_field
+            raise
+
+    async def describe_models(names: list[str]) -> list[Json]:
+        common = {"object": "model", "created": started, "owned_by": "specray"}
+        common["max_model_len"] = await backend.max_model_len()
+        return [{"id": name, **common} for name in names]
+
     @routes.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        reply = CompletionReply(body.model or backend.model_names[0], body)
-        return await answer(backend, request, body.to_query(), reply)
+        return await generate(request, await read_body(request, CompletionBody), CompletionReply)
 
     @routes.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-        reply = ChatReply(body.model or backend.model_names[0], body)
-        return await answer(backend, request, body.to_query(), reply)
+        return await generate(request, await read_body(request, ChatBody), ChatReply)
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        common = {"object": "model", "created": started, "owned_by": "specray"}
-        common["max_model_len"] = await backend.max_model_len()
-        data = [{"id": name, **common} for name in backend.model_names]
-        return JSONResponse({"object": "list", "data": data})
+        return JSONResponse({"object": "list", "data": await describe_models(backend.model_names)})
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if not name:  # the list's path, with a slash at its end
+            return await models()
+        backend.find_profile(name)
+        return JSONResponse((await describe_models([name]))[0])
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = await read_body(request, TokenizeBody)
         backend.find_profile(body.model)
         if (body.prompt is None) == (body.messages is None):
-            raise InvalidRequestError("set exactly one of prompt and messages")
-        given = body.model_dump(include={"tools", "chat_template_kwargs"})
-        prompt, options = (
-            body.messages or body.prompt or "",
-            parse(Options, given, InvalidRequestError),
-        )
+            raise InvalidRequestError("set exactly one of prompt and messages", param="prompt")
+        prompt, options = body.messages or body.prompt or "", body.to_options()
         tokens = await asyncio.to_thread(
             frontend.tokenize, prompt, options, body.add_special_tokens
         )
