@@ -1,0 +1,1 @@
+"""The HTTP interface in the format of OpenAI's Responses API."""

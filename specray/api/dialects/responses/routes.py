@@ -1,0 +1,26 @@
+"""The route of responses."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from specray.api.backend import Backend
+from specray.api.dialects.http import answer, read_body
+from specray.api.dialects.responses.replies import ResponsesReply
+from specray.api.dialects.responses.requests import RENAMED, ResponsesBody
+from specray.errors import InvalidRequestError
+
+
+def add_routes(routes: APIRouter, backend: Backend) -> None:
+    @routes.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        body = await read_body(request, ResponsesBody)
+        reply = ResponsesReply(body.model or backend.model_names[0], body)
+        try:
+            query = await asyncio.to_thread(body.to_query)
+            return await answer(backend, request, query, reply)
+        except InvalidRequestError as error:
+            # From here on the request is a chat request, and errors name chat's fields.
+            field = (error.param or "").partition("[")[0].partition(".")[0]
+            error.param = RENAMED.get(field, error.param)
+            raise
