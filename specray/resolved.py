@@ -11,6 +11,15 @@ from specray.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
+class ChatSettings:
+    """What is left at None is the model's own, or follows from its template."""
+
+    template: str | None = None  # the source, since the file may be on another node
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+
+
+@dataclass(frozen=True)
 class ResolvedConfig:
     """Plain data: a Router builds its engine from this without importing torch."""
 
@@ -21,6 +30,7 @@ class ResolvedConfig:
     min_cache_tokens: int  # with less, the settings cannot be kept
     lookup_store_tokens: int = 0
     max_step_s: float | None = None
+    chat: ChatSettings = ChatSettings()
 
     @property
     def notes(self) -> list[str]:

@@ -34,7 +34,7 @@ class Frontend:
     ) -> None:
         self.max_model_len = resolved.target.max_model_len
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer)
+        self._template = ChatTemplate(tokenizer, resolved.chat)
         self._profiles = profiles or {}
         self._vocab_size = resolved.target.model.vocab_size
         self._speculation = resolved.speculation

@@ -2,13 +2,16 @@
 
 import copy
 import re
+import secrets
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from specray.errors import InvalidRequestError
+from specray.errors import ContextOverflowError, InvalidRequestError
 from specray.models import hub
 from specray.models.specs.model import Source
 from specray.models.tokenizer_files import load_tokenizer, read_optional
@@ -33,7 +36,7 @@ class Tokenizer:
         self.grammar_tokens = self.special_tokens | {
             each.content: i for i, each in added.items() if re.fullmatch("<.*>", each.content)
         }
-        self.max_chars: int | None = None  # of a text that is worth tokenizing
+        self.max_chars: int | None = None  # the context's length times `longest_token`
         self.longest_token = max(map(len, self._tokens.values()))
         self._bytes: dict[int, bytes] = {}
 
@@ -53,18 +56,18 @@ class Tokenizer:
         self.check_text(text)
         return list(self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def encode_plain(self, text: str) -> list[int]:
-        """Special tokens' names are spelt out like any other text."""
-        return list(self._plain.encode(text, add_special_tokens=False).ids)
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Texts and special tokens' names in turn. A name within a text is spelt out."""
+        self.check_text("".join(parts))
+        return self._spelling.encode(parts)
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self.hf.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def check_text(self, text: str) -> None:
         if self.max_chars and len(text) > self.max_chars:
-            raise InvalidRequestError(
-                f"the prompt has {len(text)} characters, more than the context could ever hold"
-            )
+            max_model_len = self.max_chars // self.longest_token
+            raise ContextOverflowError.of(len(text), max_model_len, "characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -73,11 +76,8 @@ class Tokenizer:
             ) from None
 
     @cached_property
-    def _plain(self) -> Any:
-        """A copy, since the switch is shared by all threads."""
-        plain = copy.deepcopy(self.hf.backend_tokenizer)
-        plain.encode_special_tokens = True
-        return plain
+    def _spelling(self) -> "_SpellingTokenizer":
+        return _SpellingTokenizer(self.hf.backend_tokenizer)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text that has already begun. It may be part of a character."""
@@ -122,6 +122,34 @@ class Tokenizer:
             if all(symbol in _BYTE_BY_SYMBOL for symbol in token):
                 return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in token)
         return text.encode()
+
+
+class _SpellingTokenizer:
+    """A copy of a tokenizer that knows its special tokens only by secret aliases.
+
+    A prompt must be tokenized in one piece: SentencePiece puts a space before each text that it is
+    given, and some special tokens swallow the spaces beside them.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        added = backend.get_added_tokens_decoder()
+        special = {token_id: token for token_id, token in added.items() if token.special}
+        mark = secrets.token_hex(8)
+        self._aliases = {token.content: f"{mark}{i}x" for i, token in special.items()}
+        self._backend = copy.deepcopy(backend)
+        self._backend.encode_special_tokens = True
+        self._backend.add_tokens(
+            [
+                AddedToken(f"{mark}{i}x", lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for i, t in special.items()
+            ]
+        )
+        self._real_ids = {self._backend.token_to_id(f"{mark}{i}x"): i for i in special}
+
+    def encode(self, parts: Sequence[str]) -> list[int]:
+        text = "".join(self._aliases[part] if i % 2 else part for i, part in enumerate(parts))
+        token_ids = self._backend.encode(text, add_special_tokens=False).ids
+        return [self._real_ids.get(token_id, token_id) for token_id in token_ids]
 
 
 def _list_eos_ids(config: dict[str, Any]) -> list[int]:

@@ -1,0 +1,1 @@
+"""Fits a conversation to what a chat template can take, and renders it."""
