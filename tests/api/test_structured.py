@@ -1,8 +1,10 @@
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field
 
 from specray import LLM, SamplingParams, SpecrayError, SpeculationParams
 from tests.support.scripted import says, scripted_llm
@@ -56,6 +58,40 @@ def test_the_rejection_rule_keeps_to_the_schema_too(tiny, tiny_draft):
     llm = LLM(tiny, speculative_model=tiny_draft, acceptance="rejection", num_speculative_tokens=3)
     for answer in generate(llm, {"json": NESTED}):
         jsonschema.validate(json.loads(answer.text), NESTED)
+
+
+class Cat(BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+    tricks: set[Literal["sit", "beg"]] = set()
+
+
+class Home(BaseModel, extra="forbid"):
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    doors: dict[Literal["front", "back"], bool]
+    code: str = Field(json_schema_extra={"pattern": r"^(?!0)(?=.*1)[01]{3}$"})
+
+
+def test_answers_fit_a_schema_that_had_to_be_rewritten(llm):
+    answers = generate(llm, {"json": Home.model_json_schema()}, 16)
+    homes = [Home.model_validate_json(each.text) for each in answers]
+    assert len({each.text for each in answers}) > 4
+    assert {home.code for home in homes} <= {"100", "101", "110", "111"}
+
+
+def test_an_answer_that_breaks_what_no_grammar_can_hold_is_an_error(tiny):
+    shape = {"json": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}}
+
+    def answer(text):
+        llm = scripted_llm(tiny, says([*text.encode(), EOS]))
+        return llm.generate([[0]], SamplingParams(temperature=0), structured_outputs=shape)[0]
+
+    assert answer("[1, 2]").text == "[1, 2]"
+    with pytest.raises(SpecrayError, match="uniqueItems"):
+        answer("[1, 1]")
 
 
 def test_a_regex_and_a_choice(llm):
@@ -112,7 +148,7 @@ def test_a_forbidden_token_anywhere_in_a_draft_or_after_the_closing_brace(tiny, 
         ({"structured_outputs": {"regex": "("}}, "format is invalid"),
         ({"structured_outputs": {"json": {"type": "thing"}}}, "format is invalid"),
         ({"structured_outputs": {"json": {"$ref": "#/nowhere"}}}, "format is invalid"),
-        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": 3}}}, "uniqueItems"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
         ({"structured_outputs": {"regex": "a" * 300_000}}, "256 KiB"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
