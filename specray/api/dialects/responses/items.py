@@ -1,7 +1,7 @@
 """A request's input items, as chat messages."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, FailFast, Field, TypeAdapter
@@ -92,13 +92,8 @@ Item = Annotated[
 
 
 def to_messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
-    messages = list(_convert(items))
-    if not instructions:
-        return messages
-    # Many templates take only one system message, and agents open their input with more.
-    more = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-    system = "\n\n".join([instructions, *(message["content"] for message in more)])
-    return [{"role": "system", "content": system}, *messages[len(more) :]]
+    system = [{"role": "system", "content": instructions}] if instructions else []
+    return [*system, *_convert(items)]
 
 
 def _convert(items: Iterable[Item]) -> Iterator[Json]:

@@ -16,7 +16,7 @@ def by_type(kinds: Mapping[str, type[BaseModel]], default: str = "") -> BeforeVa
         kind = value.get("type") or default
         if not isinstance(kind, str) or kind not in kinds:
             problem = f"the type {kind!r:.64} is not supported" if kind else "type is required"
-            raise InvalidRequestError(f"{problem}; use {' or '.join(kinds)}", param="type")
+            raise InvalidRequestError(f"{problem}; use one of {', '.join(kinds)}", param="type")
         return kinds[kind].model_validate(value | {"type": kind})
 
     return BeforeValidator(read)

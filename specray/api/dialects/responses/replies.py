@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from specray.api.completion import Candidate, Completion, Delta, TokenLogprob, Usage
+from specray.api.completion import Completion, Delta, Usage
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
+from specray.api.dialects.openai.logprobs import describe_chat
 from specray.api.dialects.openai.replies import error_body
 from specray.api.dialects.responses.requests import ResponsesBody
 from specray.api.dialects.responses.tools import list_functions, qualify
@@ -81,7 +82,7 @@ class ResponsesReply:
         yield self._event("response.failed", response=response)
 
     def _feed(self, piece: Completion) -> Iterator[BlockEvent]:
-        self._logprobs += map(_describe_token, piece.logprobs)
+        self._logprobs += describe_chat(piece.logprobs)["content"]
         self._has_answered |= any(delta.kind != "reasoning" for delta in piece.deltas)
         if piece.finish_reason == "stop" and not self._has_answered:
             # Clients take a completed response with neither a message nor a call as malformed.
@@ -170,14 +171,6 @@ def _part(block: Block, logprobs: list[Json]) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
-
-
-def _describe_token(entry: TokenLogprob) -> Json:
-    def describe(each: Candidate) -> Json:
-        text = each.token.decode(errors="replace")
-        return {"token": text, "logprob": each.logprob, "bytes": list(each.token)}
-
-    return describe(entry) | {"top_logprobs": list(map(describe, entry.top))}
 
 
 def _usage(usage: Usage) -> Json:

@@ -70,6 +70,7 @@ class _Reasoning(Body):
     ignored_keys = frozenset({"summary", "generate_summary", "context"})
 
     effort: ReasoningEffort | None = None
+    mode: Literal["standard"] | None = None
 
 
 class ResponsesBody(Body):
@@ -110,7 +111,7 @@ class ResponsesBody(Body):
                 raise InvalidRequestError(f"{name} is called {own_name} here", param=name)
         if values.get("n") not in (None, 1):
             raise InvalidRequestError("n must be 1: a response holds one answer", param="n")
-        return values
+        return {name: value for name, value in values.items() if name not in _REFUSED}
 
     @field_validator("input", mode="before")
     @classmethod

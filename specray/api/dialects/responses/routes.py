@@ -8,7 +8,7 @@ from specray.api.backend import Backend
 from specray.api.dialects.http import answer, read_body
 from specray.api.dialects.responses.replies import ResponsesReply
 from specray.api.dialects.responses.requests import RENAMED, ResponsesBody
-from specray.errors import InvalidRequestError
+from specray.errors import ContextOverflowError, InvalidRequestError
 
 
 def add_routes(routes: APIRouter, backend: Backend) -> None:
@@ -19,8 +19,10 @@ def add_routes(routes: APIRouter, backend: Backend) -> None:
         try:
             query = await asyncio.to_thread(body.to_query)
             return await answer(backend, request, query, reply)
-        except InvalidRequestError as error:
-            # From here on the request is a chat request, and errors name chat's fields.
+        except ContextOverflowError as error:  # the engine knows no field's name
+            error.param = "input"
+            raise
+        except InvalidRequestError as error:  # the query was checked under chat's names
             field = (error.param or "").partition("[")[0].partition(".")[0]
             error.param = RENAMED.get(field, error.param)
             raise
