@@ -74,5 +74,5 @@ def _error_body(
     """The path decides the dialect, since a request that no route takes has nothing else."""
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     if path.startswith(anthropic.PATH):
-        return anthropic_replies.error_body(message, status)
+        return anthropic_replies.error_body(message, status, param)
     return openai_replies.error_body(message, status, code, param)

@@ -6,26 +6,26 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from specray.api.body import Body
 from specray.api.dialects.anthropic.signature import read_signature
 from specray.api.dialects.http import Json
-from specray.api.options import Body
 
-# Hints for Anthropic's own servers, and what SDKs add to a reply that is then sent back.
-_WITHOUT_EFFECT = {"cache_control", "caller", "citations", "parsed_output", "toolset_name"}
-_WITHOUT_EFFECT |= {"billing_policy", "diagnostics", "inference_geo", "speed", "block_binding"}
-_WITHOUT_EFFECT |= {"context_management", "defer_loading", "eager_input_streaming"}
 # Claude Code opens its system prompt with this line. It differs in each request, so it would keep
 # the prefix cache from ever matching.
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
 class AnthropicBody(Body):
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_hints(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {name: value for name, value in values.items() if name not in _WITHOUT_EFFECT}
+    ignored_keys = frozenset().union(
+        # How Anthropic bills, schedules and checks.
+        ("billing_policy", "block_binding", "diagnostics", "inference_geo", "speed"),
+        # Ways to shorten a prompt. The model sees every turn and every tool.
+        ("context_management", "defer_loading"),
+        # Arguments always stream as they come.
+        ("eager_input_streaming",),
+        # What SDKs add to a reply, which comes back with the next turn.
+        ("caller", "citations", "parsed_output", "toolset_name"),
+    )
 
 
 def _only(*types: str) -> BeforeValidator:
@@ -88,7 +88,7 @@ _ResultBlock = Annotated[
 class _ToolResult(AnthropicBody):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_ResultBlock], _OR_STRING] = []
+    content: Annotated[list[_ResultBlock], _OR_STRING] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -126,10 +126,10 @@ def to_chat(system: System, turns: Sequence[Turn]) -> list[Json]:
     opening = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
     instructions = _join(map(_without_billing, _texts([*system, *_blocks(opening)])))
     messages = [{"role": "system", "content": instructions}] if instructions else []
-    for is_assistant, group in itertools.groupby(
-        turns[len(opening) :], lambda turn: turn.role == "assistant"
-    ):
-        messages += [_from_assistant(_blocks(group))] if is_assistant else _from_user(list(group))
+    groups = itertools.groupby(turns[len(opening) :], lambda turn: turn.role == "assistant")
+    for is_assistant, group in groups:
+        run = list(group)
+        messages += [_from_assistant(_blocks(run))] if is_assistant else _from_user(run)
     if messages[-1:] == [{"role": "assistant", "content": ""}]:
         messages.pop()  # there is nothing to continue
     return messages

@@ -12,7 +12,7 @@ from specray.api.dialects.anthropic.requests import MessagesBody
 from specray.api.dialects.anthropic.signature import write_signature
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
-from specray.errors import SpecrayError
+from specray.errors import InvalidRequestError, SpecrayError
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -30,9 +30,13 @@ _DELTAS = {
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def error_body(message: str, status: int) -> Json:
+def error_body(message: str, status: int, param: str | None = None) -> Json:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    error: Json = {"type": kind, "message": message}
+    if param == "thread":
+        # The SDK's tool runner asks for a thread, and only on this code does it go on without one.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 class MessageReply:
@@ -57,8 +61,8 @@ class MessageReply:
         if not self._has_begun:
             self._has_begun = True
             usage = _prompt_usage(piece.usage) | {"output_tokens": 0}
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            yield _event("message_start", message=self._head | empty)
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield _event("message_start", message={**self._head, **empty, "usage": usage})
         for each in self._splitter.feed(piece):
             yield from self._block_events(each)
         if piece.finish_reason:
@@ -134,8 +138,15 @@ def _load_arguments(arguments: str) -> object:
 
     The first becomes U+FFFD, and the second a string.
     """
-    value = json.loads(arguments, parse_float=lambda x: float(x) if math.isfinite(float(x)) else x)
-    return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+    try:
+        value = json.loads(arguments, parse_float=_read_float)
+        return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+    except RecursionError:
+        raise InvalidRequestError("the model's call is nested too deeply", param="tools") from None
+
+
+def _read_float(text: str) -> float | str:
+    return number if math.isfinite(number := float(text)) else text
 
 
 def _prompt_usage(usage: Usage) -> Json:

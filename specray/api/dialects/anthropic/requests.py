@@ -101,6 +101,17 @@ class CountBody(AnthropicBody, SamplingParams):
     prediction: Any = None
     structured_outputs: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_thread(cls, values: Any) -> Any:
+        """Before all else, since a request that continues a thread leaves out other fields."""
+        if isinstance(values, dict) and values.get("thread") is not None:
+            raise InvalidRequestError(
+                "thread is not supported: nothing is stored here, so send the whole conversation",
+                param="thread",
+            )
+        return values
+
     @model_validator(mode="after")
     def _check_one_answer(self) -> Self:
         if self.n != 1:
@@ -134,7 +145,8 @@ class CountBody(AnthropicBody, SamplingParams):
         effort = self.output_config.effort
         if self.thinking is None:
             return effort
-        return "none" if self.thinking.type == "disabled" else effort or "medium"
+        # Some of Anthropic's models take `between_tools` in place of `disabled`.
+        return "none" if self.thinking.type in ("disabled", "between_tools") else effort or "medium"
 
 
 class MessagesBody(CountBody):
