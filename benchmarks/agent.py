@@ -19,7 +19,7 @@ from specray import Client, SamplingParams
 NUM_TURNS = 10
 SYSTEM = f"""\
 You are a coding agent in a small Python project. Use the tools to look at the project and to \
-change it, one step at a time. When a tool has answered, tell the user briefly what you found or did.
+change it, one step at a time. When a tool has answered, tell the user briefly what happened.
 
 The file that is open, inventory.py:
 ```python

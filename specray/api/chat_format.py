@@ -41,7 +41,11 @@ def choose_plain_format(options: Options) -> ChatFormat:
 
 
 def choose_chat_format(
-    options: Options, prompt: str, reasoning: ReasoningFormat | None, calls: ToolFormat | None
+    options: Options,
+    prompt: str,
+    last_message: Mapping[str, Any],
+    reasoning: ReasoningFormat | None,
+    calls: ToolFormat | None,
 ) -> ChatFormat:
     """Takes the prompt that the template wrote, and the template's formats."""
     functions = options.callable_tools
@@ -51,6 +55,7 @@ def choose_chat_format(
             "name one with --tool-call-parser, or force a call with tool_choice",
             param="tools",
         )
+    continued = str(last_message.get("content")) if options.continue_final_message else None
     is_free = not (options.has_format or options.forces_call)
     # Harmony's prompts all end as its reasoning does.
     has_reasoned = (
@@ -60,16 +65,20 @@ def choose_chat_format(
         reasoning=reasoning,
         calls=(calls or Hermes()) if functions else None,
         tools={each.name: _callable(each, options.forces_call) for each in functions},
-        start=_find_start(prompt, reasoning, options.continue_final_message),
+        start=_find_start(prompt, reasoning, continued),
         may_reason=is_free or (options.asks_for_reasoning and not has_reasoned),
         max_calls=None if options.parallel_tool_calls else 1,
     )
 
 
-def _find_start(prompt: str, reasoning: ReasoningFormat | None, continues: bool) -> Start:
+def _find_start(prompt: str, reasoning: ReasoningFormat | None, continued: str | None) -> Start:
+    """`continued` is the assistant's own beginning, if the request gave one."""
     if reasoning and prompt.rstrip().endswith(reasoning.opening.rstrip()):
         return "reasoning"
-    return "content" if continues else "reply"
+    if continued is None:
+        return "reply"
+    is_open = reasoning and reasoning.opening in continued and reasoning.closing not in continued
+    return "reasoning" if is_open else "content"
 
 
 def _callable(function: Function, is_forced: bool) -> CallableTool:

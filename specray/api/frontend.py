@@ -52,7 +52,7 @@ class Frontend:
             prompt_ids, rendered = self._encode(prompt, options)
             if not prompt_ids:
                 raise InvalidRequestError("the prompt is empty", param="prompt")
-            chat_format = self._choose_format(rendered, options)
+            chat_format = self._choose_format(prompt, rendered, options)
             grammar = self._write_grammar(params, options, chat_format)
             sampling = self._settle_sampling(params, options, grammar)
             own = ["prediction"] * bool(prediction) + ["grammar"] * bool(grammar and speculates)
@@ -99,11 +99,11 @@ class Frontend:
         self._check_ids("prompt", token_ids)
         return token_ids, rendered
 
-    def _choose_format(self, rendered: str | None, options: Options) -> ChatFormat:
+    def _choose_format(self, prompt: Prompt, rendered: str | None, options: Options) -> ChatFormat:
         if rendered is None:
             return choose_plain_format(options)
         formats = self._template.reasoning_format, self._template.tool_format
-        return choose_chat_format(options, rendered, *formats)
+        return choose_chat_format(options, rendered, cast(Mapping[str, Any], prompt[-1]), *formats)
 
     def _write_grammar(
         self, params: SamplingParams, options: Options, chat_format: ChatFormat

@@ -66,9 +66,8 @@ def _reasoning(chat_format: ChatFormat, lark: Lark) -> str:
     reasoning, start = chat_format.reasoning, chat_format.start
     if not reasoning or start == "content" or (start == "reply" and not chat_format.may_reason):
         return ""
-    # Templates put up to two line breaks after the reasoning, and GLM-4.5's puts one before it.
-    rest = f"{lark.text_through(reasoning.closing)} /\\n{{1,2}}/?"
-    return rest if start == "reasoning" else f'("\\n"? {lark.markup(reasoning.opening)} {rest})?'
+    rest = rf"{lark.text_through(reasoning.closing)} /\n{{1,2}}/?"  # as templates write it
+    return rest if start == "reasoning" else f"({lark.leading(reasoning.opening)} {rest})?"
 
 
 def _content(options: Options, chat_format: ChatFormat, lark: Lark) -> str:

@@ -26,7 +26,7 @@ class Lark:
         return f"rule{len(self._rules) - 1}"
 
     def define(self, name: str, body: str, options: str = "") -> str:
-        self._rules[int(name.removeprefix("rule"))] = f"{name}{options}: {body}"
+        self._rules[int(name.lower().removeprefix("rule"))] = f"{name}{options}: {body}"
         return name
 
     def rule(self, body: str) -> str:
@@ -48,6 +48,13 @@ class Lark:
         if first in self._tokens:
             spelt = f"({spelt} | {text} {self.markup(first)})"
         return f"{spelt} {self.markup(''.join(rest))}"
+
+    def leading(self, markup: str) -> str:
+        """Markup that may start a free text, whose lexeme would otherwise swallow it.
+
+        A line break may come before it, as in GLM-4.5's replies.
+        """
+        return self.text_through(markup, r"/\n?/")
 
     def json(self, schema: dict[str, Any]) -> str:
         """Each schema is a document of its own, in which its references resolve."""

@@ -14,10 +14,12 @@ def answer(tmp_path_factory):
     replies = Replies()
     llm = replies.build(folder)
 
-    def run(reply, sampling=None, **options):
+    def run(reply, sampling=None, begun=None, **options):
         replies.queue.append(reply)
         sampling = SamplingParams(temperature=0, **sampling or {})
-        return llm.generate([{"role": "user", "content": "hi"}], sampling, **options)[0]
+        chat = [{"role": "user", "content": "hi"}]
+        chat += [{"role": "assistant", "content": begun}] * bool(begun)
+        return llm.generate(chat, sampling, continue_final_message=bool(begun), **options)[0]
 
     return run
 
@@ -57,3 +59,11 @@ def test_a_stop_string_ends_the_reasoning_only_if_it_names_markup(answer):
 )
 def test_special_tokens_and_stops_are_shown_if_asked(answer, sampling, options, text):
     assert answer("a<|note|>bc", sampling, **options).text == text
+
+
+@pytest.mark.parametrize(
+    ("begun", "expected"), [("<think>So", (" a", "b")), ("<think></think>So", ("", " a</think>b"))]
+)
+def test_a_continued_message_goes_on_in_its_reasoning_or_its_content(answer, begun, expected):
+    result = answer(" a</think>b", begun=begun)
+    assert (result.reasoning, result.text) == expected

@@ -8,6 +8,7 @@ import pytest
 
 from specray import LLM, SamplingParams, SpecrayError
 from specray.api.options import Options
+from tests.support.replies import save_chat_model
 from tests.support.scripted import says, scripted_llm
 from tests.support.tiny import BOS, END, EOS, TOOLS
 
@@ -42,11 +43,10 @@ def test_the_template_tells_the_format_of_calls(tiny, tmp_path, marks, text, rea
     assert (answer.tool_calls, answer.finish_reason, CALL in answer.text) == ([], "stop", True)
 
 
-def test_a_named_tool_is_called_exactly_once(tiny):
+def test_a_named_tool_is_called_exactly_once(tmp_path):
     sampling = SamplingParams(n=8, seed=0, max_tokens=400, temperature=3)
     named = {"type": "function", "function": {"name": "weather"}}
-    llm = LLM(tiny, chat_template="{# <tool_call> #}{{ tools | length }}")
-    answers = llm.generate(HI, sampling, tools=TOOLS, tool_choice=named)
+    answers = LLM(save_chat_model(tmp_path)).generate(HI, sampling, tools=TOOLS, tool_choice=named)
     assert [[call.name for call in each.tool_calls] for each in answers] == [["weather"]] * 8
 
 

@@ -9,7 +9,7 @@ from specray import LLM, SamplingParams, SpecrayError
 from specray.api import reasoning_formats
 from specray.api.tool_formats import FORMATS
 from tests.support.replies import Replies, save_chat_model
-from tests.support.tiny import EOS, TEMPLATE, TOOLS
+from tests.support.tiny import EOS, TEMPLATE, TOOLS, edit_json
 
 HI = [{"role": "user", "content": "hi"}]
 GREEDY = SamplingParams(temperature=0, max_tokens=400)
@@ -29,6 +29,7 @@ class Model:
         self.reasoning = next(each for each in reasoning_formats.FORMATS if each.name == name)
         markers = sorted({*kind.markers, *self.reasoning.markers}) if has_tokens else []
         self.folder = save_chat_model(folder, template, markers)
+        edit_json(folder / "generation_config.json", eos_token_id=EOS)  # `<|end|>` is Harmony's
         self.settings = {"tool_call_parser": kind.name, "reasoning_parser": name}
         self.thought = f"{self.reasoning.opening}hm{self.reasoning.closing}"
         self._replies = Replies()
@@ -100,7 +101,7 @@ def test_a_template_or_its_variable_opens_the_reasoning_before_a_format(hermes, 
 def test_a_random_models_forced_calls_fit_their_tools(model):
     llm = LLM(model.folder, **model.settings)
     schemas = {each["function"]["name"]: each["function"].get("parameters", {}) for each in TOOLS}
-    sampling = SamplingParams(n=6, seed=0, max_tokens=600, logit_bias={EOS: 9}, temperature=3)
+    sampling = SamplingParams(n=6, seed=0, max_tokens=2000, logit_bias={EOS: 9}, temperature=3)
     answers = llm.generate(HI, sampling, tools=TOOLS, tool_choice="required")
     assert {(each.finish_reason, each.text) for each in answers} == {("tool_calls", "")}
     for call in (call for each in answers for call in each.tool_calls):

@@ -85,16 +85,13 @@ class Reader:
 
     def span(self, characters: re.Pattern[str]) -> Reading[str]:
         """Consumes the longest run that matches a pattern of the form `[...]*`."""
-        parts = []
-        while True:
-            match = characters.match(self._text, self._at)
-            parts.append(self.consume(len(match[0]) if match else 0))
-            if self._at < len(self._text) or self.has_ended:
-                return "".join(parts)
-            yield
+        run = yield from self._read_run(characters)
+        if self.is_cut:  # the run is whole only if something follows it
+            yield from self.peek()
+        return run
 
     def skip_space(self) -> Reading[str]:
-        return self.span(_SPACE)
+        return self._read_run(_SPACE)
 
     def until(self, markers: Sequence[str], receive: Callable[[str], object]) -> Reading[str]:
         """Passes on the text before the first marker, as it comes. The marker stays unread.
@@ -113,6 +110,15 @@ class Reader:
     def through(self, markers: Sequence[str], receive: Callable[[str], object]) -> Reading[str]:
         """Like `until`, but consumes the marker."""
         return self.consume(len((yield from self.until(markers, receive))))
+
+    def _read_run(self, characters: re.Pattern[str]) -> Reading[str]:
+        pieces = []
+        while True:
+            match = characters.match(self._text, self._at)
+            pieces.append(self.consume(len(match[0]) if match else 0))
+            if self._at < len(self._text) or self.has_ended:
+                return "".join(pieces)
+            yield
 
     def _wait(self) -> Reading[None]:
         if self.has_ended:

@@ -52,7 +52,8 @@ class Harmony(ToolFormat):
         """The model names the recipient after the channel, and its template before."""
         recipient, channel = f" to=functions.{name}", "<|channel|>commentary"
         either = one_of(map(lark.markup, [channel + recipient, recipient + channel]))
-        content_type = f'" "? {lark.markup("<|constrain|>")}? "json"'
+        constrain = lark.markup("<|constrain|>")
+        content_type = f'(" " | " "? {constrain}) "json"'
         return f"{either} ({content_type})? {lark.markup(_BODY)}"
 
     def calls_rule(self, lark: Lark, tools: Sequence[CallableTool], several: bool) -> str:

@@ -45,4 +45,4 @@ class Llama3(ToolFormat):
             key = literal(', "parameters": ')
             first.append(f"{head} {key} {self._arguments_of(lark, tool)}")
         more = f"{literal(self.separator)} {self.calls_rule(lark, tools, several=True)}"
-        return f'{lark.markup(_PYTHON_TAG)}? ({one_of(first)} "}}" ({more})? | {ANY_TEXT})'
+        return f'({lark.leading(_PYTHON_TAG)})? ({one_of(first)} "}}" ({more})? | {ANY_TEXT})'
