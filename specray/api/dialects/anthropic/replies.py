@@ -12,7 +12,8 @@ from specray.api.dialects.anthropic.requests import MessagesBody
 from specray.api.dialects.anthropic.signature import write_signature
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
-from specray.errors import InvalidRequestError, SpecrayError
+from specray.api.limits import load_json
+from specray.errors import SpecrayError
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -139,10 +140,10 @@ def _load_arguments(arguments: str) -> object:
     The first becomes U+FFFD, and the second a string.
     """
     try:
-        value = json.loads(arguments, parse_float=_read_float)
-        return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+        text = json.dumps(json.loads(arguments, parse_float=_read_float), ensure_ascii=False)
     except RecursionError:
-        raise InvalidRequestError("the model's call is nested too deeply", param="tools") from None
+        text = arguments  # which load_json refuses for its depth
+    return load_json(_SURROGATE.sub("\ufffd", text), "the model's call")
 
 
 def _read_float(text: str) -> float | str:
