@@ -39,7 +39,9 @@ def locate_in_echo(echo: str, prompt_ids: Sequence[int], tokenizer: Tokenizer) -
         offsets, last_end = [0], 0
         for start, end in encoding["offset_mapping"]:
             # Some spans leave out their token's leading space, and an added token's is (0, 0).
-            offsets.append(max(offsets[-1], min(start, last_end)) if end else last_end)
+            skipped = echo[last_end:start]
+            start -= len(skipped) - len(skipped.rstrip())
+            offsets.append(max(offsets[-1], start) if end else last_end)
             last_end = max(last_end, end)
         return offsets[1:]
     counter, (first, *rest) = TextOffsets(tokenizer, skips_special_tokens=False), prompt_ids

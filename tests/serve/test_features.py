@@ -6,15 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import jsonschema
+import openai
 import pydantic
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from specray import AsyncClient, SamplingParams, SpecrayError, SpeculationParams
+from specray import AsyncClient, Client, SamplingParams, SpecrayError, SpeculationParams
 from specray.api.completion import join
 from tests.api.test_structured import NESTED
+from tests.support.in_process import InProcessServer
 from tests.support.marks import on_both_servers
+from tests.support.replies import save_chat_model
 from tests.support.server import wait_for
 from tests.support.tiny import BOS, END, TOOLS
 
@@ -49,7 +52,17 @@ def test_vllms_older_fields(api):
     assert reply.choices[0].text == "up"
 
 
-def test_a_call_whole_streamed_over_grpc_and_sent_back(api, client):
+@pytest.fixture
+def roomy_server(tmp_path):
+    """Tools take more of a prompt than the usual tiny model has room for."""
+    with InProcessServer(model=save_chat_model(tmp_path), served_model_name="tiny") as running:
+        yield running
+
+
+def test_a_call_whole_streamed_over_grpc_and_sent_back(roomy_server):
+    api = openai.OpenAI(
+        base_url=f"{roomy_server.url}/v1", api_key="none", http_client=roomy_server.http
+    )
     request = {"model": "tiny", "messages": HI, "seed": 4, "tools": TOOLS, "tool_choice": WEATHER}
     (choice,) = api.chat.completions.create(**request).choices
     (call,) = choice.message.tool_calls
@@ -65,7 +78,8 @@ def test_a_call_whole_streamed_over_grpc_and_sent_back(api, client):
         {"role": "tool", "tool_call_id": call.id, "content": "rain"},
     ]
     (again,) = api.chat.completions.create(**request | {"messages": history}).choices
-    (over_grpc,) = join(client.stream(history, SEEDED, tools=TOOLS, tool_choice=WEATHER))
+    with Client(roomy_server.grpc_address) as client:
+        (over_grpc,) = join(client.stream(history, SEEDED, tools=TOOLS, tool_choice=WEATHER))
     assert over_grpc.tool_calls[0].arguments == again.message.tool_calls[0].function.arguments
 
 

@@ -40,6 +40,15 @@ CALLED = {
     "tool_calls": [{"id": "1", "function": {"name": "time", "arguments": "{}"}}],
 }
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}, CALLED]
+# A tool that leaves room for an answer in the tiny model's context.
+BRIEF = {"function": {"name": "a", "parameters": {"properties": {"b": {"enum": [1]}}}}}
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+TEMPLATE_FIELDS = {
+    "add_generation_prompt": False,
+    "continue_final_message": False,
+    "reasoning_effort": "low",
+}
+SHOWN = {"prompt_logprobs": 1, "skip_special_tokens": False, "include_stop_str_in_output": True}
 BODIES = [
     ("v1/completions", COMMON | {"prompt": [[1, 2]], "echo": True, "logprobs": 2, "min_tokens": 1}),
     ("v1/completions", COMMON | {"prompt": "a", "structured_outputs": {"choice": ["a", "b"]}}),
@@ -48,9 +57,14 @@ BODIES = [
     ("v1/chat/completions", COMMON | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 1}),
     (
         "v1/chat/completions",
-        {"messages": MESSAGES, "max_tokens": 3, "tools": TOOLS, "tool_choice": "required"},
+        {"messages": MESSAGES[:1], "max_tokens": 3, "tools": [BRIEF], "tool_choice": "required"},
     ),
     ("tokenize", {"messages": MESSAGES, "tools": TOOLS, "chat_template_kwargs": {"a": 1}}),
+    (
+        "tokenize",
+        {"messages": MESSAGES[:1], "tools": TOOLS, "tool_choice": ALLOWED} | TEMPLATE_FIELDS,
+    ),
+    ("v1/chat/completions", {"messages": MESSAGES, "max_tokens": 3} | TEMPLATE_FIELDS | SHOWN),
     ("detokenize", {"tokens": [1, 2]}),
 ]
 TEXTS = [
@@ -137,7 +151,7 @@ def test_over_http(server, bystander, on_ray):
 def test_over_grpc(server, bystander, on_ray):
     common = {"sampling": SAMPLING | {"logit_bias": {5: 1}, "logprobs": 1}, "cache_salt": "s"}
     messages = [{"role": "user", "content": "hi", "tool_calls": [{"name": "a", "arguments": "{}"}]}]
-    tools = [{"name": "a", "parameters": json.dumps(SMALL)}]
+    tools = [{"name": "a", "parameters": json.dumps(BRIEF["function"]["parameters"])}]
     requests = [
         common | {"prompt_token_ids": [1, 2], "echo": True, "speculation": {"num_tokens": 2}},
         common | {"prompt": "a", "structured_outputs": {"json": "{}"}, "prediction": "b"},
