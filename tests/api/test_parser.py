@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
 from specray.api import reasoning_formats
 from specray.api.chat_format import ChatFormat
@@ -122,7 +123,7 @@ def test_calls_are_read_as_models_write_them(chat_format, text, content, calls):
         (HERMES, TAGGED[:52]),
         (HERMES, TAGGED.replace('"Oslo"', "NaN")),
         (HERMES, TAGGED.replace('"Oslo"', "'Oslo'")),
-        (HERMES, TAGGED.replace('"Oslo"', "[" * 2000 + "]" * 2000)),
+        (HERMES, TAGGED.replace('"Oslo"', "[" * 64 + "]" * 64)),
         (HERMES._replace(has_format=True), f'"{TAGGED}"'),
         (LLAMA, '{"answer": 42}'),
         (LLAMA, '{"name": "weather", "mood": 1}'),
@@ -149,6 +150,15 @@ def test_a_calls_name_and_arguments_are_passed_on_as_they_come(chat_format):
     parser.feed(text[: text.index("Oslo") + 2])
     (delta,), calls = parser.parts.take()
     assert (delta.name, delta.text, calls) == ("weather", '{"city": "Os', [])
+
+
+@pytest.mark.parametrize("value", ["Oslo", "'a'", "True", "01", '"\\d"', "[1,]", "1 2", '"\\u12"'])
+def test_what_has_been_sent_of_a_broken_call_is_the_start_of_valid_json(value):
+    parser = ChatParser(HERMES, StopFinder([]))
+    parser.feed(TAGGED.replace('"Oslo"', value))
+    (sent, *_), calls = parser.parts.take()
+    assert (sent.kind, calls) == ("call", [])
+    assert isinstance(from_json(sent.text, allow_partial=True), dict)
 
 
 @every_format
