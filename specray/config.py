@@ -47,6 +47,15 @@ class EngineConfig(Strict):
     tokenizer: str | None = Field(
         None, min_length=1, description="A hub name or a folder, to use its tokenizer and template."
     )
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file, or its text. Default: the model's own."
+    )
+    tool_call_parser: str | None = Field(
+        None, min_length=1, description="The format of tool calls. Default: the template's."
+    )
+    reasoning_parser: str | None = Field(
+        None, min_length=1, description="The format of reasoning, or none. Default: the template's."
+    )
     download_dir: str | None = Field(
         None, min_length=1, description="Where downloads are kept. Default: the hub's own cache."
     )
@@ -108,7 +117,9 @@ class EngineConfig(Strict):
             return {"speculative_model": DEFAULT_DRAFT_MODEL, **values}
         return values
 
-    @field_validator("model", "speculative_model", "tokenizer", "download_dir", mode="before")
+    @field_validator(
+        "model", "speculative_model", "tokenizer", "chat_template", "download_dir", mode="before"
+    )
     @classmethod
     def _path_to_text(cls, value: object) -> object:
         return str(value) if isinstance(value, Path) else value

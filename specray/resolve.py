@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from specray.api.frontend import read_defaults
+from specray.api.templating.settings import resolve_chat
 from specray.api.tokenizer import Tokenizer
 from specray.config import EngineConfig
 from specray.errors import ConfigError, VocabularyError
@@ -53,7 +54,7 @@ def resolve_with(
     num_replicas: int = 1,
 ) -> tuple[ResolvedConfig, TokenizerT]:
     """Where `fetch_tokenizer` gives None, the config alone is checked."""
-    device = choose_device(config, has_gpu)
+    device, chat = choose_device(config, has_gpu), resolve_chat(config)
     source = hub.pin(config.model, config.revision, config.download_dir)
     spec = _read_model(source)
     _check_settings(config, spec, num_ranks)
@@ -103,7 +104,7 @@ def resolve_with(
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
-    return ResolvedConfig(target, draft, speculation, *sizes, max_step_s), tokenizer
+    return ResolvedConfig(target, draft, speculation, *sizes, max_step_s, chat), tokenizer
 
 
 def choose_device(config: EngineConfig, has_gpu: bool) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from specray.api.options import Conversation, Options
+from specray.api.messages import Conversation
+from specray.api.options import Options
 from specray.api.templating.jinja import Message
 from specray.api.templating.placeholders import Placeholders
 from specray.api.templating.writer import PromptWriter

@@ -19,7 +19,7 @@ from specray.prompts import pick, read_prompts
 from specray.validation import parse
 
 
-@with_flags(EngineConfig, *SOURCE_FLAGS)
+@with_flags(EngineConfig, *SOURCE_FLAGS, "chat_template")
 def advise(
     prompts: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or plain text.")],
     model: Annotated[

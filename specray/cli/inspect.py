@@ -8,13 +8,21 @@ from specray.errors import ConfigError
 from specray.inspection import report
 from specray.validation import parse
 
+_CHAT_FLAGS = "chat_template", "tool_call_parser", "reasoning_parser"
 _SIZE_FLAGS = (
     *("dtype", "quantization", "kv_cache_dtype"),
     *("max_model_len", "max_num_seqs", "gpu_memory_utilization"),
 )
 
 
-@with_flags(ServeConfig, "speculative_model", *SOURCE_FLAGS, *_SIZE_FLAGS, "tensor_parallel_size")
+@with_flags(
+    ServeConfig,
+    "speculative_model",
+    *SOURCE_FLAGS,
+    *_CHAT_FLAGS,
+    *_SIZE_FLAGS,
+    "tensor_parallel_size",
+)
 def inspect(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +14,7 @@ from specray.prompts import read_prompts
 from specray.validation import parse
 
 
-@with_flags(EngineConfig, *SOURCE_FLAGS)
+@with_flags(EngineConfig, *SOURCE_FLAGS, "chat_template")
 def train_head(
     model: Annotated[str, typer.Argument(help="The target: a hub name or a folder.")],
     prompts: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or plain text.")],
@@ -50,5 +51,5 @@ def train_head(
     for number, accuracy in enumerate(head.accuracies, 1):
         typer.echo(f"{unit} {number}: {accuracy:.1%} right on held-out prompts")
     head.save(output)
-    same = "".join(f" --{name.replace('_', '-')} {value}" for name, value in sources.items())
+    same = "".join(f" --{name.replace('_', '-')} {shlex.quote(x)}" for name, x in sources.items())
     typer.echo(f"Serve it with: specray serve {model}{same} --speculative-model {output}")

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from specray.api.reasoning_formats import find_reasoning_format
+from specray.api.templating.writer import PromptWriter
 from specray.api.tokenizer import Tokenizer
-from specray.api.tool_formats import find_tool_format
 from specray.config import ServeConfig
 from specray.inspection.facts import Cache, Drafter, Facts, Format, Gpus, Template, Weights, Window
 from specray.inspection.footprint import Footprint
@@ -18,6 +17,7 @@ from specray.models.specs.model import Source
 from specray.models.tokenizer_files import has_tokenizer, read_template
 from specray.protocol.caches import FULL_CONTEXT, RECURRENT
 from specray.resolve import resolve_with
+from specray.resolved import ResolvedConfig
 from specray.worker.settings import WorkerSettings
 
 _DEFAULT_CONTEXT = 8192
@@ -36,7 +36,7 @@ def gather(config: ServeConfig) -> Facts:
         return Tokenizer.fetch(source, model)
 
     num_ranks = config.tensor_parallel_size
-    resolved, _ = resolve_with(fetch_tokenizer, config, has_gpu=True, num_ranks=num_ranks)
+    resolved, tokenizer = resolve_with(fetch_tokenizer, config, has_gpu=True, num_ranks=num_ranks)
     target, draft, spec = resolved.target, resolved.draft, resolved.target.model
     if not spec.is_native:
         unchecked.append("that transformers' module is right on the paged cache, as start-up tests")
@@ -58,6 +58,9 @@ def gather(config: ServeConfig) -> Facts:
     drafter = Footprint(draft, draft_bytes) if draft else None
     needed = {gb: count_gpus(rank, drafter, size, context) for gb, size in GPU_BYTES.items()}
     working_bytes = rank.count_overhead() + rank.count_peak()
+    writer, notes = _load_template(resolved, tokenizer), resolved.notes
+    if writer and not writer.lists_tools:
+        notes.append("the chat template lists no tools, so specray puts them in the system prompt")
     return Facts(
         model=spec.name,
         revision=spec.revision,
@@ -72,9 +75,9 @@ def gather(config: ServeConfig) -> Facts:
         cache=_describe_cache(rank),
         own_drafter=_describe_head(alone, find_mtp(spec), float_bytes),
         speculative_model=speculative_model,
-        template=_describe_template(read_template(hub.folder_of(spec.tokenizer or spec))),
+        template=_describe_template(writer) if writer else None,
         gpus=Gpus(needed, context, target.memory_fraction, working_bytes),
-        notes=resolved.notes,
+        notes=notes,
         unchecked=unchecked,
     )
 
@@ -113,8 +116,19 @@ def _describe_head(
     return Drafter(kind, head.name, both - target.count_weight_bytes(float_bytes))
 
 
-def _describe_template(source: str) -> Template | None:
-    if not source:
-        return None
-    formats = find_tool_format(source), find_reasoning_format(source)
-    return Template(*(Format(each.name, True) if each else None for each in formats))
+def _load_template(resolved: ResolvedConfig, tokenizer: Tokenizer | None) -> PromptWriter | None:
+    spec = resolved.target.model
+    if tokenizer:
+        own, special_tokens = tokenizer.hf.chat_template, tokenizer.hf.special_tokens_map
+    else:
+        own, special_tokens = read_template(hub.folder_of(spec)), {"bos_token": "", "eos_token": ""}
+    source = resolved.chat.template or own
+    return PromptWriter(source, special_tokens, resolved.chat) if source else None
+
+
+def _describe_template(writer: PromptWriter) -> Template:
+    calls, reasoning = writer.tool_format, writer.reasoning_format
+    return Template(
+        Format(calls.name, parsed=True) if calls else Format("unknown", parsed=False),
+        Format(reasoning.name, parsed=True) if reasoning else None,
+    )

@@ -37,7 +37,7 @@ def _list_rows(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "Tool calls", _describe(template.tools)
         yield "Reasoning", _describe(template.reasoning)
     else:
-        yield "Template", "none found; chat messages need one"
+        yield "Template", "none found; chat messages need one, as from --chat-template"
     yield from _list_gpu_rows(facts.gpus)
     yield from (("Note", note) for note in facts.notes)
     yield from (("Not checked", each) for each in facts.unchecked)

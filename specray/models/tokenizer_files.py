@@ -53,13 +53,15 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def read_template(folder: Path) -> str:
-    """The chat template's source, if there is one. It needs no tokenizer beside it."""
+def read_template(folder: Path) -> str | dict[str, str]:
+    """The chat template's source, if there is one, or several by name. It needs no tokenizer."""
     if (path := folder / "chat_template.jinja").exists():
         return path.read_text(encoding="utf-8", errors="replace")
     for name in ("tokenizer_config.json", "chat_template.json"):  # the second is a processor's
         if template := read_optional(folder / name).get("chat_template"):
-            return str(template)
+            if isinstance(template, list):
+                return {each["name"]: each["template"] for each in template}
+            return template if isinstance(template, dict) else str(template)
     return ""
 
 

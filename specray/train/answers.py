@@ -34,7 +34,8 @@ class Teacher(LLM):
 
     def encode(self, sample: Sample, max_tokens: int) -> list[int]:
         text = "\n".join(message["content"] for message in sample.messages)  # for a base model
-        prompt = sample.messages if self._tokenizer.hf.chat_template else text
+        has_template = self._config.chat_template or self._tokenizer.hf.chat_template
+        prompt = sample.messages if has_template else text
         token_ids = self._frontend.tokenize(prompt, Options())
         if len(token_ids) + max_tokens > (most := self._engine.max_model_len):
             raise InvalidRequestError(f"{len(token_ids)} tokens and an answer exceed {most}")

@@ -8,12 +8,14 @@ import pytest
 import sentencepiece
 import tiktoken
 import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from specray import LLM, SamplingParams
 from specray.api.options import Options
 from specray.api.template import ChatTemplate
 from specray.api.tokenizer import Tokenizer
-from specray.errors import ConfigError, InvalidRequestError
+from specray.errors import ConfigError, ContextOverflowError, InvalidRequestError
+from specray.resolved import ChatSettings
 from tests.support.tiny import BOS, END, EOS, TEMPLATE, edit_json, save_tokenizer
 
 TEXTS = ["the theatre's 12345 CamelCase HTTPServer", "a中文b\n\n  the\tend ", "Öl 🙂 I'LL"]
@@ -97,6 +99,56 @@ def test_a_sentencepiece_model_is_converted(tmp_path):
     oracle = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"), add_bos=True)
     texts = [*TEXTS, " the  end"]
     assert list(map(Tokenizer(tmp_path).encode, texts)) == oracle.encode(texts)
+
+
+def save_pieces(folder, style, special_tokens):
+    """A tokenizer as SentencePiece's are converted, in one of the ways that are in use."""
+    vocab = {piece: i for i, piece in enumerate(["▁", *map(chr, range(33, 127)), "▁a", "▁b"])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a"), ("▁", "b")]))
+    if style == "normalizer":
+        core.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+    else:
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    core.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    core.add_special_tokens(special_tokens)
+    core.save(str(folder / "tokenizer.json"))
+    write(folder, tokenizer_config={"tokenizer_class": "PreTrainedTokenizerFast"})
+    return core
+
+
+@pytest.mark.parametrize("style", ["first", "always", "normalizer"])
+@pytest.mark.parametrize("strips", [False, True])
+def test_a_special_tokens_name_is_tokenized_as_if_there_were_no_such_token(tmp_path, style, strips):
+    turn = tokenizers.AddedToken("<turn>", lstrip=strips, rstrip=strips, normalized=False)
+    oracle = save_pieces(tmp_path, style, [turn])
+    save_pieces(tmp_path, style, [turn, "<secret>"])
+    source = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}<turn>b"
+    template = ChatTemplate(Tokenizer(tmp_path), ChatSettings(source))
+    for text in ["a<secret>b", " a <secret> b ", "<secret>"]:
+        token_ids, _ = template.encode([{"role": "user", "content": text}], Options())
+        assert token_ids == oracle.encode(f"<turn>{text}<turn>b").ids
+
+
+def test_a_reply_drops_sentencepieces_first_space_and_a_completion_keeps_it(folder):
+    core = save_pieces(folder, "first", ["<s>", "</s>", "<|end|>"])
+    llm = LLM(folder, chat_template="{{ messages[0].content }}")
+    sampling = SamplingParams(temperature=0, max_tokens=2, logit_bias={core.token_to_id("▁a"): 100})
+    assert llm.generate([{"role": "user", "content": "b"}], sampling)[0].text == "a a"
+    assert llm.generate("b", sampling)[0].text == " a a"
+
+
+def test_where_a_space_is_the_tokens_own_a_text_starts_with_it(folder):
+    assert Tokenizer(folder).first_token_bytes(ord(" ")) == b" "
+
+
+@pytest.mark.parametrize("text", ["a" * 10_000, "<s>" * 4000], ids=["plain", "special"])
+def test_a_prompt_too_long_to_tokenize_overflows_the_context(tiny, text):
+    with pytest.raises(ContextOverflowError, match="maximum context length is 512 tokens"):
+        LLM(tiny).generate([{"role": "user", "content": text}])
 
 
 @pytest.mark.parametrize("model_type", ["kimi_k2", "kimi_k25"])

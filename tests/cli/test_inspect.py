@@ -120,12 +120,12 @@ def test_an_mtp_layer_is_reported_unless_the_weights_lack_it(configs, tmp_path):
 @pytest.mark.parametrize(
     ("source", "tools", "reasoning"),
     [
-        ("{{ messages }}", None, None),
+        ("{{ messages }}", ("hermes", True), None),
         ('<think><tool_call>{"name": ', ("hermes", True), ("think", True)),
         ("ipython", ("llama3", True), None),
-        ("<tool_call><function=f><parameter=p>", ("qwen3_coder", False), None),
-        ("<tool_call>f<arg_key>", ("glm", False), None),
-        ("<|channel|>analysis", ("harmony", False), ("harmony", False)),
+        ("<tool_call><function=f><parameter=p>", ("qwen3_coder", True), None),
+        ("<tool_call>f<arg_key>", ("glm", True), None),
+        ("<|channel|>analysis", ("harmony", True), ("harmony", True)),
         ("{{ tools }}", ("unknown", False), None),
     ],
 )
@@ -134,6 +134,30 @@ def test_a_templates_formats_are_named(configs, source, tools, reasoning):
     (folder / "chat_template.jinja").write_text(source)
     found = [each and tuple(each.values()) for each in inspect(folder)["template"].values()]
     assert found == [tools, reasoning]
+
+
+def test_it_says_when_tools_go_into_the_system_prompt(tiny):
+    assert "in the system prompt" in run("inspect", tiny).stdout
+    assert inspect(tiny, "--chat-template", "{{ tools }}{{ messages }}")["notes"] == []
+
+
+def test_the_template_and_the_parsers_can_be_given_as_for_serve(configs):
+    folder, given = configs(), ("--chat-template", "<think>{{ tools }}")
+    assert inspect(folder)["template"] is None
+    assert inspect(folder, *given)["template"]["reasoning"]["name"] == "think"
+    facts = inspect(folder, *given, "--tool-call-parser", "kimi_k2", "--reasoning-parser", "none")
+    assert facts["template"] == {"tools": {"name": "kimi", "parsed": True}, "reasoning": None}
+    assert "must be one of" in refuse(folder, "--tool-call-parser", "kimmy")[0]
+
+
+def test_of_several_templates_the_one_for_tools_is_described(configs):
+    named = {"default": "{{ messages }}", "tool_use": "{{ tools }}[TOOL_CALLS]"}
+    listed = [{"name": name, "template": source} for name, source in named.items()]
+    (folder := configs()).joinpath("tokenizer_config.json").write_text(
+        json.dumps({"chat_template": listed})
+    )
+    facts = inspect(folder)
+    assert (facts["template"]["tools"]["name"], facts["notes"]) == ("mistral", [])
 
 
 def test_a_model_of_no_family_has_one_rank_and_start_up_says_so(configs, tiny, caplog):

@@ -19,12 +19,23 @@ class Placeholders:
             return {self.hide(key): self.hide(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self.hide, value))
-        return self._special.sub(self._placeholder, value) if isinstance(value, str) else value
+        return self._hide_text(value) if isinstance(value, str) else value
 
     def show(self, text: str) -> str:
         """Templates change the case of some values, such as a parameter's type."""
         return re.sub(rf"(?i){self._mark}(\d+)x", lambda match: self.names[int(match[1])], text)
 
-    def _placeholder(self, match: re.Match[str]) -> str:
-        self.names.append(match[0])
+    def _hide_text(self, text: str) -> str:
+        """Templates put keys and names into tags, whose brackets could complete a token's name."""
+        text = self._special.sub(lambda match: self._placeholder(match[0]), text)
+        if not text or text.isidentifier():  # a template may look for it, as a role or a key
+            return text
+        if self._special.match(f"<{text}>"):
+            text = self._placeholder(text[0]) + text[1:]
+        if self._special.search(f"{text}>"):
+            text = text[:-1] + self._placeholder(text[-1])
+        return text
+
+    def _placeholder(self, name: str) -> str:
+        self.names.append(name)
         return f"{self._mark}{len(self.names) - 1}x"

@@ -58,22 +58,22 @@ _IDS = "probe0001", "probe0002"  # nine letters and digits, as Mistral's templat
 _CITIES = "probe-oslo", "probe-lima"
 _RESULT = _say("tool", "rain") | {"tool_call_id": _IDS[0]}
 _RESULT_2 = _say("tool", "sun") | {"tool_call_id": _IDS[1]}
-_TOOL_NAMES = "probe_weather", "probe_time"
+_TOOL_NAME = "probe_weather"
 
 
 def _list_tools(without: str = "", **city: Any) -> list[dict[str, Any]]:
     schema = {"type": "string", "description": "A city.", **city}
     parameters = {"type": "object", "properties": {"city": schema}, "required": ["city"]}
-    function = {"name": _TOOL_NAMES[0], "description": "The weather.", "parameters": parameters}
+    function = {"name": _TOOL_NAME, "description": "The weather.", "parameters": parameters}
     function.pop(without, None)
     return [{"type": "function", "function": function}]
 
 
 def _call(num_calls: int, as_text: bool) -> Message:
     calls = []
-    for call_id, name, city in zip(_IDS[:num_calls], _TOOL_NAMES, _CITIES, strict=False):
+    for call_id, city in zip(_IDS[:num_calls], _CITIES, strict=False):
         arguments = json.dumps({"city": city}) if as_text else {"city": city}
-        function = {"name": name, "arguments": arguments}
+        function = {"name": _TOOL_NAME, "arguments": arguments}
         calls.append({"id": call_id, "type": "function", "function": function})
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
@@ -86,7 +86,7 @@ class Probe:
         self._tools = _list_tools() if with_tools else None
 
     def lists_tools(self) -> bool:
-        return _TOOL_NAMES[0] in self._render(_USER) + self._render(_SYSTEM, _USER)
+        return _TOOL_NAME in self._render(_USER) + self._render(_SYSTEM, _USER)
 
     def works(self) -> bool:
         """One that needs a variable from the request does not, and can tell us nothing."""
@@ -113,10 +113,10 @@ class Probe:
 
     def _probe_calls(self) -> dict[str, Any]:
         takes, render = self._takes, self._render
-        written = self._render_call(as_text=False)
-        as_text = _CITIES[0] not in written or repr({"city": _CITIES[0]}) in written
-        takes_calls = _CITIES[0] in self._render_call(as_text)
-        if not takes_calls:
+        from_object = self._render_call(as_text=False)
+        as_text = _CITIES[0] not in from_object or repr({"city": _CITIES[0]}) in from_object
+        written = self._render_call(as_text)
+        if _CITIES[0] not in written or "'tool_calls'" in written:  # as Python prints a message
             return {"takes_calls": False, "takes_results": self._knows_results()}
 
         call, calls = _call(1, as_text), _call(2, as_text)
@@ -133,7 +133,7 @@ class Probe:
                 render(_USER, with_reasoning | _ASSISTANT, _RESULT)
             ),
             "takes_results": takes(_USER, call, _RESULT),
-            "takes_result_without_call": takes(_USER, _ASSISTANT, _USER_2, _RESULT),
+            "takes_result_without_call": takes(_USER, _ASSISTANT, _RESULT, _ASSISTANT_2, _USER_2),
             "takes_user_after_result": takes(_USER, call, _RESULT, _USER_2),
             "reads_result_ids": in_order != render(_USER, calls, *swapped),
             "writes_text_after_results": _ASSISTANT["content"] in after_result,

@@ -23,7 +23,7 @@ def fit_turns(messages: Sequence[Message], traits: Traits) -> list[Message]:
         system, rest[:num_joined] = [], [_merge(system + rest[:num_joined]) | {"role": "user"}]
     if system and not traits.takes_second_system:
         system = [_merge(system)]
-    if _needs_opening_user(rest, traits):
+    if not (system or rest) or _needs_opening_user(rest, traits):
         rest.insert(0, {"role": "user", "content": ""})
     rest = list(_merge_repeats(rest, traits))
     if not traits.takes_user_after_result:

@@ -8,7 +8,7 @@ from specray.api.options import Options
 from specray.api.reasoning_formats import HARMONY, find_reasoning_format
 from specray.api.templating.calls import fit_calls
 from specray.api.templating.jinja import JinjaTemplate, Message
-from specray.api.templating.parsers import choose_formats
+from specray.api.templating.settings import choose_formats
 from specray.api.templating.tools import ToolSpec, add_tools_to_system, fit_tool
 from specray.api.templating.traits import EFFORTS, Probe, Traits
 from specray.api.templating.turns import fit_turns
