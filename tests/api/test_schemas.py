@@ -11,12 +11,14 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from pydantic import BaseModel, Field, TypeAdapter
 
 from specray import SpecrayError
 from specray.api.lark import Lark
-from specray.api.schemas import Schema
+from specray.api.schemas import Schema, compiler
+from tests.support.replies import ScriptedServer, save_chat_model
+from tests.support.tiny import TEMPLATE
 
 BYTES = LLTokenizer("byte")
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -43,6 +45,7 @@ def sample(schema, count=20):
         while not matcher.is_accepting():
             mask = matcher.compute_logit_bias()
             assert not matcher.is_error(), matcher.get_error()
+            assert len(text) < 5000, text
             allowed = [byte for byte in range(127) if mask[byte]]
             weights = [len(allowed) / 3 if byte in b'"]},@' else 1 for byte in allowed]
             text += bytes(rng.choices(allowed, weights))
@@ -154,6 +157,7 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
         closed(a={"oneOf": [{"const": 0}, STRING]}, b={"$ref": "#/properties/a/oneOf/1"})
         | {"propertyNames": STRING},
         {"allOf": [{"properties": {name: SMALL}} for name in "ab"], "unevaluatedProperties": False},
+        closed(a=SMALL, b={"$ref": "#/$defs/never"}) | {"$defs": {"never": False}},
         SET | {"items": SMALL},
         SET | {"items": SMALL, "minItems": 1, "maxItems": 2},
         {"prefixItems": [STRING], "unevaluatedItems": INTEGER},
@@ -210,7 +214,7 @@ PASSWORD = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[^\w\s])(?!.*\s).{8,64}$"
         ({"pattern": ZOD_EMAIL}, "a.b'c@d-e.org"),
         ({"pattern": ZOD_EMAIL, "format": "email"}, "a.b@c.org"),
         ({"pattern": ZOD_EMAIL, "format": "email", "maxLength": 254}, "a.b@c.org"),
-        ({"pattern": PASSWORD}, "Sesame-42"),
+        ({"pattern": r"^(?=.*[A-Za-z])(?=.*\d)[A-Za-z\d]{8,}$"}, "Sesame42"),
         ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.50"),  # pydantic's Decimal
     ],
 )
@@ -311,6 +315,31 @@ def test_a_violation_has_a_short_message(schema, text, message):
     assert len(violation) < 400
 
 
+class Words:
+    """A vocabulary of long tokens, over which a mask costs far more than over bytes."""
+
+    eos_token_id, bos_token_id = 256, None
+
+    def __init__(self):
+        rng = random.Random(0)
+        words = {bytes(rng.choices(b"abcABC012-", k=rng.randint(2, 16))) for _ in range(5000)}
+        self.tokens = [*(bytes([byte]) for byte in range(256)), b"<end>", *sorted(words)]
+
+    def __call__(self, text):
+        return list(text if isinstance(text, bytes) else text.encode())
+
+
+def test_lookaheads_too_costly_to_follow_are_left_to_the_check():
+    schema, lark = Schema(STRING | {"pattern": PASSWORD}), Lark({})
+    limits = LLParserLimits(step_lexer_fuel=compiler._STEP_LEXER_FUEL)
+    grammar = lark.finish(lark.json(schema.enforced))
+    matcher = LLMatcher(LLTokenizer(TokenizerWrapper(Words())), grammar, limits=limits)
+    for byte in b'"Sesame-42"':
+        matcher.compute_bitmask()
+        assert matcher.consume_token(byte), matcher.get_error()
+    assert "does not match" in schema.find_violation('"Sesame 42!"')
+
+
 def chain(length):
     arrays = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
     return {"$defs": arrays | {str(length): INTEGER}, "$ref": "#/$defs/0"}
@@ -348,3 +377,20 @@ def test_an_invalid_schema_is_refused_for_its_own_fault(fault, named):
     schema = closed(a=SET, b=fault)
     assert named in start(schema).get_error().partition("| start")[0]
     assert "invalid" in Schema(schema).find_violation('{"b": "a"}')
+
+
+def test_a_forced_call_that_breaks_its_schema_is_an_error(tmp_path):
+    function = {"name": "f", "parameters": closed(ids=SET | {"items": INTEGER})}
+    body = {
+        "messages": [{"role": "user", "content": "x"}],
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": "required",
+    }
+    call = '<tool_call>\n{"name": "f", "arguments": {"ids": [1, %d]}}\n</tool_call>'
+    with ScriptedServer(save_chat_model(tmp_path, "{# <tool_call> #}" + TEMPLATE)) as server:
+        server.will_say(call % 2, call % 1)
+        good, bad = (server.http.post("/v1/chat/completions", json=body) for _ in range(2))
+    (made,) = good.json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == {"ids": [1, 2]}
+    assert bad.status_code == 400
+    assert "uniqueItems" in bad.json()["error"]["message"]

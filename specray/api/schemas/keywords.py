@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from specray.api.schemas.compiler import is_supported
+from specray.api.schemas.compiler import is_affordable, is_supported
 from specray.api.schemas.deadline import Deadline
 from specray.api.schemas.document import BOUNDS, IN_PLACE, Document, Node
 from specray.api.schemas.negation import negate
@@ -66,7 +66,8 @@ def _restate_pattern(node: dict[str, Any], deadline: Deadline) -> list[Node]:
     for pattern in split_pattern(node["pattern"], deadline):
         deadline.check()
         trial = [*kept, {"pattern": pattern}]
-        if is_supported({"type": "string", **string, "allOf": trial}):
+        fits = is_affordable if kept else is_supported
+        if fits({"type": "string", **string, "allOf": trial}):
             kept = trial
     return [Restated(each) for each in kept]
 

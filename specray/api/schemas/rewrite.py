@@ -80,7 +80,9 @@ class _Writer:
             return node
         if "$ref" in node:
             target = self._document.definitions[node["$ref"]]
-            return self._write_copy(target) if copies else self._refer(node["$ref"], target)
+            if copies or isinstance(target, bool):  # llguidance refuses a reference to false
+                return self._write_copy(target)
+            return self._refer(node["$ref"], target)
         in_place = self._write_copy if copies else self._write
         return {
             key: map_subschemas(key, value, in_place if key in ("allOf", "anyOf") else self._write)
