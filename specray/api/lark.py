@@ -16,6 +16,7 @@ class Lark:
         self._tokens = tokens
         self._split = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})").split
         self._rules: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -25,13 +26,21 @@ class Lark:
         self._rules.append("")
         return f"rule{len(self._rules) - 1}"
 
-    def define(self, name: str, body: str, options: str = "") -> str:
-        self._rules[int(name.lower().removeprefix("rule"))] = f"{name}{options}: {body}"
+    def define(self, name: str, body: str, parameter: str = "") -> str:
+        self._rules[int(name.removeprefix("rule"))] = f"{name}{parameter}: {body}"
         return name
 
     def rule(self, body: str) -> str:
         """A name for an expression, so that it is written once."""
-        return self.define(self.declare(), body)
+        return self._name("rule", body)
+
+    def lazy(self, body: str) -> str:
+        """A name for one lexeme that ends at its first match, and wins over longer ones."""
+        return self._name("rule", body, "[lazy]")
+
+    def terminal(self, body: str) -> str:
+        """A name for text that is one lexeme. Only there do `&` and `~` work."""
+        return self._name("TERMINAL", body)
 
     def markup(self, text: str) -> str:
         """A format's own text, in which markers are tokens where the tokenizer has them."""
@@ -44,7 +53,7 @@ class Lark:
         """Text that matches a terminal, up to and with the first place that has the markup."""
         first, *rest = filter(None, self._split(markup))
         # The parser reads text, so markup that is spelt out counts as much as its token.
-        spelt = self.define(self.declare(), f"{text} {literal(first)}", "[lazy]")
+        spelt = self.lazy(f"{text} {literal(first)}")
         if first in self._tokens:
             spelt = f"({spelt} | {text} {self.markup(first)})"
         return f"{spelt} {self.markup(''.join(rest))}"
@@ -59,6 +68,12 @@ class Lark:
     def json(self, schema: dict[str, Any]) -> str:
         """Each schema is a document of its own, in which its references resolve."""
         return self.rule(f"%json {json.dumps({'x-guidance': _SPACING} | schema)}")
+
+    def _name(self, kind: str, body: str, options: str = "") -> str:
+        if (key := (kind, body, options)) not in self._names:
+            self._names[key] = f"{kind}{len(self._rules)}"
+            self._rules.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
 
 
 def literal(text: str) -> str:

@@ -29,15 +29,19 @@ def load_json(text: str | bytes, what: str) -> Any:
         raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
-    level = [value]
+    if is_too_deep(value):
+        raise too_deep
+    return value
+
+
+def is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         lists = (
             each.values() if isinstance(each, dict) else each for each in level if _nests(each)
         )
         level = [child for children in lists for child in children if _nests(child)]
-    if level:
-        raise too_deep
-    return value
+    return bool(level)
 
 
 def _nests(value: object) -> bool:

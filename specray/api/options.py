@@ -6,21 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from specray.api.body import Body
 from specray.api.limits import load_json
-from specray.api.messages import ChatMessage, Conversation, joining_parts
+from specray.api.messages import joining_parts
 from specray.errors import InvalidRequestError
-
-__all__ = [
-    "AllowedTools",
-    "Body",
-    "ChatMessage",
-    "Conversation",
-    "Function",
-    "Options",
-    "ReasoningEffort",
-    "ResponseFormat",
-    "StructuredOutputs",
-    "Tool",
-]
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

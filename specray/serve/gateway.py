@@ -83,7 +83,7 @@ class Gateway(GrpcMethods):
             raise UnavailableError("the server is shutting down")
         if query.num_choices > MAX_CHOICES:
             raise InvalidRequestError(
-                f"prompts times n is {query.num_choices}, above {MAX_CHOICES}"
+                f"prompts times n is {query.num_choices}, above {MAX_CHOICES}", param="n"
             )
         with self._capacity.hold(query.num_choices):
             # Tokenizing a long prompt here would hold up every other stream.

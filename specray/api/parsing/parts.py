@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from specray.api.completion import Delta, ToolCall
+from specray.api.limits import is_too_deep
 from specray.api.parsing.reader import EndOfTextError, FormatError, Reader
 from specray.api.parsing.stops import StopFinder
 from specray.api.schemas import Schema
@@ -98,9 +99,11 @@ class Parts:
         """Only a valid call gets its `}`, so no client can take a broken one as whole."""
         name, arguments = self._call.name, "".join(self._arguments) + "}"
         try:
-            json.loads(arguments, parse_constant=int)  # which refuses NaN and Infinity
+            value = json.loads(arguments, parse_constant=int)  # which refuses NaN and Infinity
         except (ValueError, RecursionError):
             raise FormatError from None
+        if is_too_deep(value):
+            raise FormatError
         self._reader.take_recorded()
         if self.num_calls == self._max_calls or self._stops.found:
             return

@@ -3,7 +3,7 @@
 from specray.api.parsing.parts import Parts
 from specray.api.parsing.reader import Reader, Reading
 from specray.api.tool_formats.base import NAME, ToolFormat
-from specray.api.tool_formats.json_calls import read_json_arguments
+from specray.api.tool_formats.shared.json_calls import read_json_arguments
 
 
 def _token(words: str) -> str:

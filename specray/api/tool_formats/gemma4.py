@@ -10,7 +10,7 @@ from specray.api.parsing.parts import Parts
 from specray.api.parsing.reader import FormatError, Reader, Reading
 from specray.api.tool_formats.base import NAME, ToolFormat
 from specray.api.tool_formats.gemma4_syntax import AFTER_VALUE, QUOTE, GemmaRules, write_value
-from specray.api.tool_formats.untyped_values import JSON_WORDS, PYTHON_WORDS, escape
+from specray.api.tool_formats.shared.untyped_values import JSON_WORDS, PYTHON_WORDS, escape
 
 _CLOSING_BRACKETS = {"{": "}", "[": "]"}
 _KEY = re.compile(r"[^:<]*")

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from specray.api.lark import ANY_TEXT, Lark, literal, one_of
-from specray.api.tool_formats.member_rules import members_rule, object_variants
-from specray.api.tool_formats.shapes import Shape, Variant
-from specray.api.tool_formats.string_rules import lacking, strings_of, terminal
+from specray.api.tool_formats.shared.member_rules import members_rule, object_variants
+from specray.api.tool_formats.shared.shapes import Shape, Variant
+from specray.api.tool_formats.shared.string_rules import lacking, strings_of
 
 QUOTE = '<|"|>'
 AFTER_VALUE = ",", "}", "]"
@@ -84,7 +84,7 @@ class GemmaRules:
     def _string(self, texts: str) -> str:
         if texts not in self._strings:
             lark = self._lark
-            text = terminal(lark, f"{texts} & {ANY_TEXT} & {lacking(QUOTE, AFTER_VALUE)}")
+            text = lark.terminal(f"{texts} & {ANY_TEXT} & {lacking(QUOTE, AFTER_VALUE)}")
             quoted = f"{lark.markup(QUOTE)} {lark.text_through(QUOTE, text)}"
             self._strings[texts] = lark.rule(quoted)
         return self._strings[texts]

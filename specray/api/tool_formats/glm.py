@@ -7,8 +7,8 @@ import re
 
 from specray.api.parsing.reader import Reader, Reading
 from specray.api.tool_formats.base import NAME
-from specray.api.tool_formats.tagged import TaggedFormat
-from specray.api.tool_formats.tagged_rules import Tags
+from specray.api.tool_formats.shared.tagged import TaggedFormat
+from specray.api.tool_formats.shared.tagged_rules import Tags
 
 _TAGS = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 

@@ -12,7 +12,7 @@ from specray.api.parsing.parts import CallableTool, Parts
 from specray.api.parsing.reader import Reader, Reading
 from specray.api.reasoning_formats import HARMONY
 from specray.api.tool_formats.base import ToolFormat
-from specray.api.tool_formats.json_calls import read_json_arguments
+from specray.api.tool_formats.shared.json_calls import read_json_arguments
 
 _BODY = "<|message|>"
 _ENDS = "<|end|>", "<|call|>", "<|return|>"

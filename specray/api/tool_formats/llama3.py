@@ -6,7 +6,7 @@ from specray.api.lark import ANY_TEXT, Lark, literal, one_of
 from specray.api.parsing.parts import CallableTool, Parts
 from specray.api.parsing.reader import Reader, Reading
 from specray.api.tool_formats.base import ToolFormat
-from specray.api.tool_formats.json_calls import read_json_calls
+from specray.api.tool_formats.shared.json_calls import read_json_calls
 
 _PYTHON_TAG = "<|python_tag|>"
 
@@ -41,7 +41,7 @@ class Llama3(ToolFormat):
         first = []
         for tool in tools:
             named = rf"/\s*\{{\s*\"name\"\s*:\s*/ {literal(literal(tool.name))}"
-            head = lark.define(lark.declare(), named, "[lazy]")
+            head = lark.lazy(named)
             key = literal(', "parameters": ')
             first.append(f"{head} {key} {self._arguments_of(lark, tool)}")
         more = f"{literal(self.separator)} {self.calls_rule(lark, tools, several=True)}"

@@ -1,13 +1,14 @@
 """Mistral: `[TOOL_CALLS]name[ARGS]{...}`. Older models write `[TOOL_CALLS]` and a JSON list."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from specray.api.lark import Lark
 from specray.api.parsing.parts import CallableTool, Parts
 from specray.api.parsing.reader import Reader, Reading
 from specray.api.tool_formats.base import NAME, ToolFormat
-from specray.api.tool_formats.json_calls import read_json_arguments, read_json_calls
+from specray.api.tool_formats.shared.json_calls import read_json_arguments, read_json_calls
 
 _ID = "[a-zA-Z0-9]{9}"
 
@@ -37,6 +38,10 @@ class Mistral(ToolFormat):
 
     def head(self, name: str) -> str:
         return f'{{"name": "{name}", "arguments": ' if self._writes_list else f"{name}[ARGS]"
+
+    def write_calls(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        opening = self.opening + "[" * self._writes_list
+        return opening + super().write_calls(calls).removeprefix(self.opening)
 
     def rename_call(self, call_id: str, name: str, number: int) -> str:
         return call_id if re.fullmatch(_ID, call_id) else f"call{number:05d}"

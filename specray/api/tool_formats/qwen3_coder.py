@@ -7,8 +7,8 @@ from specray.api.lark import ANY_TEXT, Lark, one_of
 from specray.api.parsing.parts import CallableTool
 from specray.api.parsing.reader import Reader, Reading
 from specray.api.tool_formats.base import NAME
-from specray.api.tool_formats.tagged import TaggedFormat
-from specray.api.tool_formats.tagged_rules import Tags
+from specray.api.tool_formats.shared.tagged import TaggedFormat
+from specray.api.tool_formats.shared.tagged_rules import Tags
 
 _FUNCTION = "<function="
 

@@ -12,7 +12,6 @@ from specray.api.dialects.anthropic.requests import MessagesBody
 from specray.api.dialects.anthropic.signature import write_signature
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
-from specray.api.limits import load_json
 from specray.errors import SpecrayError
 
 _ERROR_TYPES = {
@@ -139,11 +138,8 @@ def _load_arguments(arguments: str) -> object:
 
     The first becomes U+FFFD, and the second a string.
     """
-    try:
-        text = json.dumps(json.loads(arguments, parse_float=_read_float), ensure_ascii=False)
-    except RecursionError:
-        text = arguments  # which load_json refuses for its depth
-    return load_json(_SURROGATE.sub("\ufffd", text), "the model's call")
+    text = json.dumps(json.loads(arguments, parse_float=_read_float), ensure_ascii=False)
+    return json.loads(_SURROGATE.sub("\ufffd", text))
 
 
 def _read_float(text: str) -> float | str:

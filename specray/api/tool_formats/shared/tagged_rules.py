@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specray.api.lark import ANY_TEXT, Lark, literal, one_of
-from specray.api.tool_formats.member_rules import members_rule, object_variants
-from specray.api.tool_formats.shapes import Shape
-from specray.api.tool_formats.string_rules import lacking, strings_of, terminal
+from specray.api.tool_formats.shared.member_rules import members_rule, object_variants
+from specray.api.tool_formats.shared.shapes import Shape
+from specray.api.tool_formats.shared.string_rules import lacking, strings_of
 
 
 class Tags(NamedTuple):
@@ -76,7 +76,7 @@ class TaggedRules:
         if texts not in self._text_rules:
             lark, tags = self._lark, self._tags
             unbroken = lacking(tags.value_end, (tags.key_start, *tags.call_ends))
-            padded = terminal(lark, f"({texts} & {unbroken}) {literal(tags.padding)}")
+            padded = lark.terminal(f"({texts} & {unbroken}) {literal(tags.padding)}")
             closed = lark.text_through(tags.value_end + tags.spacing, padded)
             self._text_rules[texts] = lark.rule(closed)
         return self._text_rules[texts]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from specray.api.schemas import Schema
-from specray.api.tool_formats.shapes import TYPES, Shape, type_of
+from specray.api.tool_formats.shared.shapes import TYPES, Shape, type_of
 
 JSON_WORDS = {"true": True, "false": False, "null": None}
 PYTHON_WORDS = {"True": True, "False": False, "None": None}

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, regex_to_lark
 
-from specray.api.lark import ANY_TEXT, Lark, literal, one_of
-from specray.api.tool_formats.shapes import Variant
+from specray.api.lark import ANY_TEXT, literal, one_of
+from specray.api.tool_formats.shared.shapes import Variant
 
 _SPACE = r"[\s\x1c-\x1f]*"  # all that the reader skips: Python counts four more than llguidance
 
@@ -49,11 +49,6 @@ _FORMATS = {
     "uri": rf"[a-zA-Z][a-zA-Z\d+.-]*:(//{_AUTHORITY}(/{_PATH_PART}*)*"
     rf"|/?({_PATH_PART}+(/{_PATH_PART}*)*)?)(\?({_PATH_PART}|[/?])*)?(#({_PATH_PART}|[/?])*)?",
 }
-
-
-def terminal(lark: Lark, body: str) -> str:
-    """A name for text that is one lexeme. Only there do `&` and `~` work."""
-    return lark.define(lark.declare().upper(), body)
 
 
 def strings_of(variant: Variant) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 from specray.api.lark import Lark, literal, one_of
 from specray.api.schemas import Schema
-from specray.api.tool_formats.shapes import Shape, Variant
-from specray.api.tool_formats.string_rules import searching, strings_of, terminal
+from specray.api.tool_formats.shared.shapes import Shape, Variant
+from specray.api.tool_formats.shared.string_rules import searching, strings_of
 
 _MAX_TRACKED = 64  # the bits in the parameter of one of llguidance's rules
 # No character of any format's markup, and nothing at either end that a reader strips.
@@ -77,4 +77,4 @@ def _other_members(lark: Lark, variant: Variant) -> list[tuple[str, Shape]]:
     groups = [([searching(each)], [each]) for each in patterns]
     groups.append(([f"~{searching(each)}" for each in patterns], []))
     members = [(limits + keys, variant.member_matching(matched)) for keys, matched in groups]
-    return [(terminal(lark, " & ".join(keys)), shape) for keys, shape in members if shape.variants]
+    return [(lark.terminal(" & ".join(keys)), shape) for keys, shape in members if shape.variants]

@@ -10,10 +10,15 @@ from specray.api.lark import Lark
 from specray.api.parsing.parts import Parts
 from specray.api.parsing.reader import EndOfTextError, Reader, Reading
 from specray.api.tool_formats.base import ToolFormat
-from specray.api.tool_formats.json_calls import read_json_calls
-from specray.api.tool_formats.shapes import Shape
-from specray.api.tool_formats.tagged_rules import TaggedRules, Tags
-from specray.api.tool_formats.untyped_values import JSON_WORDS, PYTHON_WORDS, UntypedValue, escape
+from specray.api.tool_formats.shared.json_calls import read_json_calls
+from specray.api.tool_formats.shared.shapes import Shape
+from specray.api.tool_formats.shared.tagged_rules import TaggedRules, Tags
+from specray.api.tool_formats.shared.untyped_values import (
+    JSON_WORDS,
+    PYTHON_WORDS,
+    UntypedValue,
+    escape,
+)
 
 
 class TaggedFormat(ToolFormat):
