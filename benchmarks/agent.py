@@ -1,9 +1,10 @@
 """An agent's loop of ten turns on the default pair, against plain decoding.
 
-python -m benchmarks.agent [--runs 3] [--no-strict] [--show]
+python -m benchmarks.agent [--runs 3] [--tool-choice auto] [--show]
 
 The user's requests are fixed. The replies are the model's own, and its calls run on a workspace in
 memory. Both arms answer each turn, with separate prefix caches, and must give the same tokens.
+A call is required after each request, since so small a model often answers without one.
 """
 
 import argparse
@@ -70,27 +71,29 @@ class Workspace:
         return f"Committed 1 file: {message}"
 
 
-def describe_tools(strict: bool) -> list[dict[str, Any]]:
+def describe_tools() -> list[dict[str, Any]]:
     tools = []
     for name, (description, keys) in TOOLS.items():
         properties = {key: {"type": "string"} for key in keys}
         schema = {"type": "object", "properties": properties, "required": keys}
-        function = {"name": name, "description": description, "strict": strict}
+        function = {"name": name, "description": description, "strict": True}
         function["parameters"] = schema | {"additionalProperties": False}
         tools.append({"type": "function", "function": function})
     return tools
 
 
-def run_loop(client: Client, strict: bool) -> Iterator[tuple[Timed, Timed]]:
+def run_loop(client: Client, tool_choice: str) -> Iterator[tuple[Timed, Timed]]:
     """Each turn with speculation, and plain."""
     messages: list[dict[str, Any]] = [{"role": "system", "content": SYSTEM}]
-    requests, workspace, tools = iter(REQUESTS * 2), Workspace(), describe_tools(strict)
+    requests, workspace, tools = iter(REQUESTS * 2), Workspace(), describe_tools()
     sampling, salt = SamplingParams(temperature=0, max_tokens=800), uuid.uuid4().hex
     for _ in range(NUM_TURNS):
+        options = {"tools": tools, "parallel_tool_calls": False}
         if messages[-1]["role"] != "tool":
             messages.append({"role": "user", "content": next(requests)})
+            options["tool_choice"] = tool_choice
         fast, plain = (
-            timed(client.stream(messages, sampling, arm, tools=tools, cache_salt=f"{salt} {arm}"))
+            timed(client.stream(messages, sampling, arm, cache_salt=f"{salt} {arm}", **options))
             for arm in (None, PLAIN)
         )
         assert fast.answer.token_ids == plain.answer.token_ids, "the tokens differ"
@@ -106,10 +109,10 @@ def run_loop(client: Client, strict: bool) -> Iterator[tuple[Timed, Timed]]:
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
-def report(client: Client, strict: bool, shows_replies: bool) -> None:
+def report(client: Client, tool_choice: str, shows_replies: bool) -> None:
     print("| Turn | Reply | Prompt | Cached | Tokens | Tokens a step | Decoding, to plain |")
     turns = []
-    for number, (fast, plain) in enumerate(run_loop(client, strict), start=1):
+    for number, (fast, plain) in enumerate(run_loop(client, tool_choice), start=1):
         turns.append((fast, plain))
         answer, usage = fast.answer, fast.answer.usage
         print(
@@ -133,12 +136,12 @@ def report(client: Client, strict: bool, shows_replies: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1)
-    parser.add_argument("--strict", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--tool-choice", choices=["required", "auto"], default="required")
     parser.add_argument("--show", action="store_true", help="print the replies")
     arguments = parser.parse_args()
     with serving([]) as client:
         for _ in range(arguments.runs):
-            report(client, arguments.strict, arguments.show)
+            report(client, arguments.tool_choice, arguments.show)
 
 
 if __name__ == "__main__":

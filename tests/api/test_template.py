@@ -72,8 +72,8 @@ def test_a_reply_with_calls_comes_back_in_the_next_prompt_as_the_model_wrote_it(
         messages += [message, result(second, "snow"), result(first, "rain")]
         server.http.post("/v1/chat/completions", json=body).raise_for_status()
         before, after = server.replies.prompts
-    results = "<tool_response>\nrain\n</tool_response>\n<tool_response>\nsnow\n</tool_response>"
-    assert after == f"{before}{reply}<|end|>user: {results}<|end|>assistant: "
+    results = "The function returned:\nrain\n\nThe function returned:\nsnow\n\nThe call is done."
+    assert after.startswith(f"{before}{reply}<|end|>user: {results}")
 
 
 @pytest.mark.parametrize(

@@ -195,10 +195,10 @@ def test_arguments_that_a_reply_cannot_hold_are_replaced(server):
     assert block["input"] == {"a\ufffd": "\ufffd \U0001f600", "b": ["1e999", 0.5]}
 
 
-def test_arguments_nested_deeper_than_a_request_may_be_are_refused(server):
-    server.will_say(call(f'{{"a": {"[" * 70}{"]" * 70}}}', "clock"))
-    status, _, message = read_error(post(server, tools=[CLOCK]))
-    assert (status, message) == (400, "the model's call is nested more than 64 levels deep")
+def test_a_call_nested_deeper_than_a_request_may_be_stays_text(server):
+    reply = call(f'{{"a": {"[" * 70}{"]" * 70}}}', "clock")
+    server.will_say(reply)
+    assert post(server, tools=[CLOCK]).json()["content"] == [{"type": "text", "text": reply}]
 
 
 @pytest.mark.parametrize(

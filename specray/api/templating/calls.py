@@ -11,6 +11,13 @@ from specray.api.templating.jinja import Message
 from specray.api.templating.traits import Traits
 from specray.api.tool_formats.base import ToolFormat
 
+# A model that never learnt tools repeats its call unless it is told to go on. It also imitates any
+# tags around a result, such as Hermes' <tool_response>, so results stand in plain words.
+_AFTER_RESULTS = (
+    "The call is done. Use its result to answer me in plain text, unless another function is "
+    "needed."
+)
+
 
 @dataclass
 class _Call:
@@ -137,5 +144,5 @@ def _turn_results_into_users(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _quote_results(results: Sequence[Message]) -> Message:
-    quoted = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in results)
-    return {"role": "user", "content": "\n".join(quoted)}
+    quoted = [f"The function returned:\n{each['content']}" for each in results]
+    return {"role": "user", "content": "\n\n".join([*quoted, _AFTER_RESULTS])}
