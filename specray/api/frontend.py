@@ -1,5 +1,6 @@
 """Checks a request against the model, and turns it into jobs. Nothing bad gets past this."""
 
+import json
 import secrets
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ from specray.validation import parse
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _CHAT_OPTIONS = "tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort"
+_MAX_ESCAPED = 1 << 15  # characters; the Router indexes them between two steps
 _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is the same anyway
 
 
@@ -45,7 +47,7 @@ class Frontend:
         speculation = self._settle_speculation(query.speculation or SpeculationParams(), profile)
         speculates = not (query.speculation and query.speculation.enabled is False)
         options = query.options
-        prediction = self._encode_prediction(options.prediction or "") if speculates else ()
+        prediction = self._encode_guess(options.prediction or "") if speculates else ()
 
         jobs = []
         for prompt, params in query.prompts:
@@ -64,6 +66,7 @@ class Frontend:
                 speculation._replace(proposers=(*speculation.proposers, *own)),
                 options.cache_salt or "",
                 prediction,
+                escaped_ids=self._encode_escaped(rendered, chat_format, speculation),
             )
             output_options = self._settle_output(query, prompt, params, chat_format)
             for choice in range(params.n):
@@ -133,9 +136,18 @@ class Frontend:
             query.trace,
         )
 
-    def _encode_prediction(self, text: str) -> tuple[int, ...]:
+    def _encode_guess(self, text: str) -> tuple[int, ...]:
         token_ids = self._tokenizer.encode(text[: self._tokenizer.max_chars], False) if text else []
         return tuple(i for i in token_ids[: self.max_model_len] if i < self._vocab_size)
+
+    def _encode_escaped(
+        self, rendered: str | None, chat_format: ChatFormat, speculation: Speculation
+    ) -> tuple[int, ...]:
+        """A call that rewrites a file repeats it with escapes, which lookup would never match."""
+        calls = chat_format.calls
+        if not (rendered and calls and calls.escapes_strings and "lookup" in speculation.proposers):
+            return ()
+        return self._encode_guess(json.dumps(rendered[-_MAX_ESCAPED:], ensure_ascii=False))
 
     def _check_ids(self, field: str, token_ids: Iterable[object]) -> None:
         for token_id in token_ids:

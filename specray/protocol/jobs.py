@@ -41,6 +41,7 @@ class Job(NamedTuple):
     cache_salt: str = ""  # only jobs with the same one share prefixes and stored answers
     prediction: tuple[int, ...] = ()
     output_ids: tuple[int, ...] = ()  # what another engine had generated before it was lost
+    escaped_ids: tuple[int, ...] = ()  # the prompt's end as a JSON string spells it, for lookup
 
 
 class Logprob(NamedTuple):

@@ -8,7 +8,7 @@ import pytest
 
 from specray import LLM, SamplingParams, SpecrayError
 from specray.api.options import Options
-from tests.support.replies import save_chat_model
+from tests.support.replies import Replies, save_chat_model
 from tests.support.scripted import says, scripted_llm
 from tests.support.tiny import BOS, END, EOS, TOOLS
 
@@ -48,6 +48,17 @@ def test_a_named_tool_is_called_exactly_once(tmp_path):
     named = {"type": "function", "function": {"name": "weather"}}
     answers = LLM(save_chat_model(tmp_path)).generate(HI, sampling, tools=TOOLS, tool_choice=named)
     assert [[call.name for call in each.tool_calls] for each in answers] == [["weather"]] * 8
+
+
+def test_lookup_finds_a_file_that_a_call_repeats_with_escapes(tmp_path):
+    """Each line is one character, so the file as it stands matches nothing in the call."""
+    file, replies = "\n".join("abcdefghijklmopqrstuvwxyz0123456789"), Replies()
+    llm = replies.build(save_chat_model(tmp_path), num_speculative_tokens=8)
+    replies.queue.append(TAGGED.replace('"Oslo"', json.dumps(file)))
+    chat, greedy = [{"role": "user", "content": file}], SamplingParams(temperature=0)
+    (answer,) = llm.generate(chat, greedy, tools=TOOLS)
+    assert json.loads(answer.tool_calls[0].arguments) == {"city": file}
+    assert answer.speculation.target_steps < len(file) / 2
 
 
 def test_the_template_gets_messages_tools_and_variables_as_it_expects_them(tiny, tmp_path):

@@ -31,6 +31,7 @@ class ToolFormat(ABC):
 
     other_openings: tuple[str, ...] = ()  # with which `read_calls` can start too
     trailers: tuple[str, ...] = ()  # markup that is skipped after `read_calls`
+    escapes_strings = True  # as JSON does
     follows_text = True  # if not, calls are recognised only at the start of the answer
 
     def __init__(self, template: str = "") -> None:

@@ -25,6 +25,7 @@ class Gemma4(ToolFormat):
     tail = "<tool_call|>"
     markers = (opening, tail, QUOTE)
     trailers = (tail,)
+    escapes_strings = False
 
     def read_calls(self, reader: Reader, parts: Parts) -> Reading[None]:
         yield from reader.expect(self.opening)

@@ -16,7 +16,7 @@ class _Match(NamedTuple):
 
 
 class LookupProposer:
-    """Searches a request's own text, and the latest `store_tokens` of earlier answers."""
+    """Searches a request's own text, also as escaped, and the latest `store_tokens` of answers."""
 
     def __init__(self, store_tokens: int = 0) -> None:
         self._indexes: dict[int, _RequestIndex] = {}  # by seq_id
@@ -30,7 +30,11 @@ class LookupProposer:
         tokens, own = request.token_ids, self._index(request, len(request.token_ids))
         ending = tokens[-ngrams.MAX_MATCH :] + assumed
         for suffix in ngrams.suffix_hashes(ending):
-            places = (tokens, own.get(suffix)), self._store.find(request.job.cache_salt, suffix)
+            places = [
+                (tokens, own.ends.get(suffix)),
+                (own.escaped, own.escaped_ends.get(suffix)),
+                self._store.find(request.job.cache_salt, suffix),
+            ]
             matches = [
                 _Match(ngrams.match_length(ending, source, end), source, end)
                 for source, end in places
@@ -56,14 +60,14 @@ class LookupProposer:
                 job = own.request.job
                 self._store.add(job.cache_salt, own.request.token_ids[len(job.prompt_ids) :])
 
-    def _index(self, request: Request, num_tokens: int) -> dict[int, int]:
+    def _index(self, request: Request, num_tokens: int) -> "_RequestIndex":
         if request.seq_id not in self._indexes:
             self._indexes[request.seq_id] = _RequestIndex(request)
         own = self._indexes[request.seq_id]
         if num_tokens > own.num_indexed:
             own.ends.update(ngrams.runs(request.token_ids, own.num_indexed, num_tokens))
             own.num_indexed = num_tokens
-        return own.ends
+        return own
 
 
 class _RequestIndex:
@@ -71,6 +75,8 @@ class _RequestIndex:
         self.request = request
         self.ends: dict[int, int] = {}  # by a run's hash: where it was last followed by a token
         self.num_indexed = 0
+        self.escaped = list(request.job.escaped_ids)
+        self.escaped_ends = dict(ngrams.runs(self.escaped, 0, len(self.escaped)))
 
 
 class _AnswerStore:

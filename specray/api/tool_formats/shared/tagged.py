@@ -24,6 +24,7 @@ from specray.api.tool_formats.shared.untyped_values import (
 class TaggedFormat(ToolFormat):
     opening = "<tool_call>"
     trailers = ("</tool_call>",)
+    escapes_strings = False
     tags: Tags
     key_characters: re.Pattern[str]
     writes_python = False  # the template writes True, False and None
