@@ -15,6 +15,8 @@ from specray.config import EngineConfig
 from specray.errors import UnavailableError
 from specray.serve.relay import Relay, RetryPolicy
 from tests.support.engines import LocalWorkers
+from tests.support.replies import save_chat_model
+from tests.support.tiny import TOOLS
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +95,15 @@ def test_waiting_for_a_replica_spends_no_retry_but_has_an_end(local):
     with pytest.raises(UnavailableError, match="no replica has been ready"):
         answer(local, routers, "hi", SamplingParams(), RetryPolicy(0.01, 0, 0.2))
     assert routers.num_calls > 1
+
+
+def test_a_call_goes_on_where_it_was_lost(tmp_path):
+    local = LocalWorkers(EngineConfig(model=save_chat_model(tmp_path), num_speculative_tokens=2))
+    chat, sampling = [{"role": "user", "content": "hi"}], SamplingParams(seed=0, max_tokens=200)
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    routers, retries = Routers(local.engine, [6] * 100), RetryPolicy(60, 100, 60)
+    (resumed,) = answer(local, routers, chat, sampling, retries, **options)
+    (call,) = resumed.tool_calls
+    assert routers.num_calls > 3
+    assert resumed.token_ids == local.llm.generate(chat, sampling, **options)[0].token_ids
+    assert "".join(d.text for d in resumed.deltas if d.call_id == call.id) == call.arguments
