@@ -55,7 +55,7 @@ def test_tools_that_may_not_be_called_are_not_added(prompter):
 def test_tools_do_not_displace_the_default_system_prompt(prompter):
     default = "{% if messages[0].role != 'system' %}system:You are Tiny.|{% endif %}"
     tiny = prompter(default + each_message())
-    assert tiny.text(user("hi"), tools=[WEATHER]).startswith("system:You are Tiny.\n\n# Tools")
+    assert tiny.text(user("hi"), tools=[WEATHER]).startswith("system:You are Tiny.\n\nYou have")
     assert "Tiny" not in tiny.text(system("Be brief."), user("hi"), tools=[WEATHER])
 
 

@@ -11,17 +11,15 @@ from specray.api.tool_formats.base import ToolFormat
 ToolSpec = dict[str, Any]  # in OpenAI's shape
 
 _INSTRUCTIONS = """\
-# Tools
-
-You can call these functions. Each line describes one in JSON:
+You have access to the following tools:
 <tools>
 {tools}
 </tools>
 
-To call a function, write its name and arguments in exactly this form:
+If the user asks for something that a tool provides, call it, in exactly this format:
 {example}
 
-You will then be given its result. If no function is needed, answer in plain text."""
+For any other question, and once you have a tool's result, call nothing and answer in plain text."""
 
 
 def add_tools_to_system(
