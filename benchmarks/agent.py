@@ -1,6 +1,6 @@
 """An agent's loop of ten turns on the default pair, against plain decoding.
 
-python -m benchmarks.agent [--runs 3] [--tool-choice auto] [--show]
+python -m benchmarks.agent [--runs 3] [--activation-dtype bfloat16] [--show]
 
 The user's requests are fixed. The replies are the model's own, and its calls run on a workspace in
 memory. Both arms answer each turn, with separate prefix caches, and must give the same tokens.
@@ -82,7 +82,7 @@ def describe_tools() -> list[dict[str, Any]]:
     return tools
 
 
-def run_loop(client: Client, tool_choice: str) -> Iterator[tuple[Timed, Timed]]:
+def run_loop(client: Client) -> Iterator[tuple[Timed, Timed]]:
     """Each turn with speculation, and plain."""
     messages: list[dict[str, Any]] = [{"role": "system", "content": SYSTEM}]
     requests, workspace, tools = iter(REQUESTS * 2), Workspace(), describe_tools()
@@ -91,7 +91,7 @@ def run_loop(client: Client, tool_choice: str) -> Iterator[tuple[Timed, Timed]]:
         options = {"tools": tools, "parallel_tool_calls": False}
         if messages[-1]["role"] != "tool":
             messages.append({"role": "user", "content": next(requests)})
-            options["tool_choice"] = tool_choice
+            options["tool_choice"] = "required"
         fast, plain = (
             timed(client.stream(messages, sampling, arm, cache_salt=f"{salt} {arm}", **options))
             for arm in (None, PLAIN)
@@ -109,10 +109,10 @@ def run_loop(client: Client, tool_choice: str) -> Iterator[tuple[Timed, Timed]]:
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
-def report(client: Client, tool_choice: str, shows_replies: bool) -> None:
+def report(client: Client, shows_replies: bool) -> None:
     print("| Turn | Reply | Prompt | Cached | Tokens | Tokens a step | Decoding, to plain |")
     turns = []
-    for number, (fast, plain) in enumerate(run_loop(client, tool_choice), start=1):
+    for number, (fast, plain) in enumerate(run_loop(client), start=1):
         turns.append((fast, plain))
         answer, usage = fast.answer, fast.answer.usage
         print(
@@ -136,12 +136,12 @@ def report(client: Client, tool_choice: str, shows_replies: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1)
-    parser.add_argument("--tool-choice", choices=["required", "auto"], default="required")
     parser.add_argument("--show", action="store_true", help="print the replies")
+    parser.add_argument("--activation-dtype", default="float32")
     arguments = parser.parse_args()
-    with serving([]) as client:
+    with serving(["--activation-dtype", arguments.activation_dtype]) as client:
         for _ in range(arguments.runs):
-            report(client, arguments.tool_choice, arguments.show)
+            report(client, arguments.show)
 
 
 if __name__ == "__main__":

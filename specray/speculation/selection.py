@@ -102,7 +102,7 @@ class DraftSelector:
             if rejection:  # choosing between drafts by what they hold would bias that rule
                 choice.offers, choice.merges = [], False
                 choice.is_fixed |= bool(draft.distributions)
-            chances = self._history.chances(request, draft)
+            chances = self._rate(request, draft)
             most = choice.limit if choice.is_fixed else request.max_draft_len
             survivals = find_survivals(draft, chances[:most])
             draft = draft._replace(confidences=chances)
@@ -158,7 +158,8 @@ class DraftSelector:
         most_expected = -1.0
         for name in request.job.speculation.proposers:
             if name in self.proposers and (draft := self.proposers[name].propose(request, length)):
-                chances = self._history.chances(request, draft)
+                chances = self._rate(request, draft)
+                _rule_out_unforced(request, draft, chances)
                 survivals = find_survivals(draft, chances[first : first + limit])
                 self._history.add(request, draft)
                 self._num_proposed[request.job.speculation.profile, name] += len(survivals)
@@ -187,9 +188,16 @@ class DraftSelector:
             self._history.add(request, rest, chain.token_ids)
             self._num_proposed[request.job.speculation.profile, "lookup"] += len(rest.token_ids)
             # Lookup is no witness to the chain itself, so it gives those tokens no chance.
-            chances = [0.0] * size + self._history.chances(request, rest)
+            chances = [0.0] * size + self._rate(request, rest)
             draft = Draft(*chain[:2], chain.token_ids + rest.token_ids, chances, "lookup")
             choice.offers.append(_Offer(draft, (), True))
+
+    def _rate(self, request: Request, draft: Draft) -> list[float]:
+        """Verifying a stop token gains nothing: the target samples it, and nothing follows it."""
+        chances, stops = self._history.chances(request, draft), request.job.sampling.stop_token_ids
+        if set(stops).isdisjoint(draft.token_ids):
+            return chances
+        return [0.0 if t in stops else c for t, c in zip(draft.token_ids, chances, strict=True)]
 
     def _combine(self, choice: _Choice) -> _Offer | None:
         best = _best(choice.offers)
@@ -200,6 +208,14 @@ class DraftSelector:
             draft = draft.as_chain()
         survivals = find_survivals(draft, draft.confidences[: choice.request.max_draft_len])
         return _Offer(draft, survivals, best.is_from_host)
+
+
+def _rule_out_unforced(request: Request, chain: Draft, chances: list[float]) -> None:
+    """A chain has no chance from where it leaves the tokens that the grammar forces."""
+    for node, (token, forced) in enumerate(zip(chain.token_ids, request.forced, strict=False)):
+        if token != forced:
+            chances[node] = 0.0
+            return
 
 
 def _best(offers: list[_Offer]) -> _Offer | None:

@@ -61,6 +61,17 @@ def test_lookup_finds_a_file_that_a_call_repeats_with_escapes(tmp_path):
     assert answer.speculation.target_steps < len(file) / 2
 
 
+def test_no_draft_is_verified_past_the_end_of_a_turn_or_against_forced_tokens(tmp_path):
+    replies, greedy = Replies(), SamplingParams(temperature=0)
+    llm = replies.build(save_chat_model(tmp_path), num_speculative_tokens="auto")
+    chat = [*HI, {"role": "assistant", "content": "abcdef"}, *HI]
+    replies.queue += ["abcdef<|end|>", "abcxyz"]
+    repeated = llm.generate(chat, greedy)[0].speculation
+    forced = llm.generate(chat, greedy, structured_outputs={"choice": ["abcxyz"]})[0].speculation
+    assert (repeated.drafted_tokens, repeated.accepted_tokens) == (5, 5)
+    assert (forced.drafted_tokens, forced.accepted_tokens) == (5, 5)
+
+
 def test_the_template_gets_messages_tools_and_variables_as_it_expects_them(tiny, tmp_path):
     source = (
         "{% for m in messages %}{{ m.role }}={{ m.content }}"
