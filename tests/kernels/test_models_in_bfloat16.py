@@ -25,7 +25,7 @@ def read_prompt(spec, ops):
     requests.step([requests.prefill(0, size)])
     (verdict,) = requests.step([requests.prefill(0, 1)]).verdicts
     positions = [*verdict.prompt_logprobs, *verdict.logprobs]
-    return torch.tensor([[value for _, value in sorted(top)] for _, top in positions])
+    return torch.tensor([[value for _, value in sorted(each.top)] for each in positions])
 
 
 @pytest.mark.parametrize("kind", KINDS)
