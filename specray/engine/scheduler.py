@@ -128,6 +128,7 @@ class Scheduler:
             if request := self.running.get(verdict.seq_id):  # or it ended with the plan in flight
                 appended.append((request, verdict, len(request.token_ids)))
                 request.append(verdict.token_ids)
+                request.forced = verdict.forced
                 request.num_placeholders -= 1
         return appended
 
@@ -142,7 +143,7 @@ class Scheduler:
         return [self._commit_verdict(*each) for each in appended]
 
     def _commit_verdict(self, request: Request, verdict: Verdict, start: int) -> Output:
-        token_ids, request.forced = request.token_ids[start:], verdict.forced
+        token_ids = request.token_ids[start:]
         num_accepted = min(len(verdict.token_ids) - 1, len(token_ids))
         request.num_scheduled += num_accepted  # a rollback is only this count not advancing
         request.num_computed = len(request.token_ids) - 1

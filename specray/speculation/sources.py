@@ -164,6 +164,7 @@ class ModelSource:
         """The planned orders, less those that the verdicts have made needless.
 
         A draft from the host that has been right so far goes on, and costs no drafting time.
+        Neither do a grammar's forced tokens, on each of which the drafter would spend a pass.
         """
         served, orders = {draft.seq_id for draft in self._ready}, {}
         from_host = with_orders = 0.0  # expected tokens
@@ -173,6 +174,9 @@ class ModelSource:
                 continue
             host = self._host_drafts.get(request)
             own = expected_accepted(host.chances_after(request)[:length]) if host else 0.0
+            if num_forced := min(len(request.forced), length):
+                chances = [self._history.drafter_chance(request)] * (length - num_forced)
+                own, num_expected = max(own, num_forced), num_forced + expected_accepted(chances)
             from_host += own
             with_orders += own if own > num_expected else num_expected
             if own < num_expected:

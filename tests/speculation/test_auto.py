@@ -145,6 +145,20 @@ def test_a_strong_lookup_match_spares_the_draft_model(tiny):
     assert (drafted >= 6 * 7, num_calls) == (True, 0)
 
 
+def test_forced_tokens_spare_the_draft_model_until_they_end(tiny):
+    bench = Bench(tiny, lambda context: dict.fromkeys(range(200), -99.0) | {b"x"[0]: 0.0})
+    pattern = {"regex": "a{40}[xy]{40}"}
+    sampling = SamplingParams(temperature=0, max_tokens=80)
+    (answer,) = bench.llm.generate([[0]], sampling, structured_outputs=pattern)
+    assert answer.text == "a" * 40 + "x" * 40
+    known, starts = 0, []
+    for plan in bench.plans:
+        known += sum(len(each.token_ids) for each in plan.admitted)
+        known += sum(len(token_ids) for _, token_ids in plan.committed)
+        starts += [known - 1 for order in plan.orders if order.num_tokens]
+    assert 40 - 8 < starts[0] <= 41
+
+
 def test_max_step_ms_cuts_a_prompt_only_while_someone_decodes(tiny):
     bench = Bench(tiny, max_step_ms=200)
     for name, expected in [("a", 100), ("b", 15)]:

@@ -1,4 +1,7 @@
 from specray import SamplingParams
+from specray.engine.request import Request
+from specray.protocol.jobs import Job, Sampling, Speculation
+from specray.speculation.proposers.lookup import LookupProposer
 from tests.support.scripted import says, scripted_llm
 
 
@@ -23,6 +26,19 @@ def test_a_repetition_is_continued_past_the_end_of_the_text(tiny):
 
 def test_new_text_gets_no_draft(tiny):
     assert stats(tiny, b"abc", b"defghij") == (0, 0)
+
+
+def test_a_match_is_as_sure_as_its_part_in_the_answer_makes_it():
+    markers, reply = list(range(100, 140)), list(range(20))
+
+    def confidence(num_markers, num_generated):
+        prompt = markers + reply + markers[-num_markers:]
+        request = Request(Job("a", prompt, 50, Sampling(), Speculation()), 1000)
+        request.append(reply[:num_generated])
+        return LookupProposer().propose(request, 1).confidences[0]
+
+    assert confidence(40, 1) == confidence(2, 1) < 0.5
+    assert confidence(40, 15) > 0.8
 
 
 def accepted(llm, prompt, **hints):

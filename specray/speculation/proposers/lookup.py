@@ -8,6 +8,10 @@ from specray.engine.request import Request
 from specray.protocol.drafts import Draft
 from specray.speculation.proposers import ngrams
 
+# Of a match's tokens in the prompt, only this many raise its confidence. A chat's prompt ends with
+# the template's markers, which come before every earlier reply too and say nothing about this one.
+_COUNTED_OF_PROMPT = 2
+
 
 class _Match(NamedTuple):
     length: int
@@ -46,7 +50,8 @@ class LookupProposer:
                 if source is tokens:  # a match close to the end is a repetition, which goes on
                     guess += assumed
                     guess = (guess * (limit // len(guess) + 1))[:limit]
-                confidences = ngrams.confidences(length, len(guess))
+                most = request.num_generated + len(assumed) + _COUNTED_OF_PROMPT
+                confidences = ngrams.confidences(min(length, most), len(guess))
                 position = len(tokens) + len(assumed)
                 return Draft(request.seq_id, position, guess, confidences, "lookup")
         return None
