@@ -47,6 +47,20 @@ def test_a_template_without_tools_gets_them_after_the_system_prompt(prompter, ch
     assert rest == "user: hi<|end|>assistant: "
 
 
+def test_an_added_tools_schema_starts_with_its_type(prompter):
+    def shown(**function):
+        tool = {"type": "function", "function": {"name": "f", **function}}
+        text = prompter().text(user("hi"), tools=[tool])
+        return json.loads(re.search("<tools>(.*)</tools>", text, re.S)[1])["function"]
+
+    schema = {"properties": {"b": {}, "a": {}}, "required": ["b"], "type": "object"}
+    parameters = shown(parameters=schema)["parameters"]
+    assert (parameters, list(parameters)) == (schema, ["type", "properties", "required"])
+    assert list(parameters["properties"]) == ["b", "a"]
+    assert shown(parameters={})["parameters"] == {}
+    assert shown() == shown(parameters=None) == {"name": "f"}
+
+
 def test_tools_that_may_not_be_called_are_not_added(prompter):
     text = prompter().text(user("hi"), tools=[WEATHER], tool_choice="none")
     assert text == "<s>user: hi<|end|>assistant: "

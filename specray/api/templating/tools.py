@@ -27,7 +27,7 @@ def add_tools_to_system(
 ) -> list[Message]:
     """They follow the request's system prompt, or the one that the template has by default."""
     instructions = _INSTRUCTIONS.format(
-        tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
+        tools="\n".join(json.dumps(_put_type_first(tool), ensure_ascii=False) for tool in tools),
         example=tool_format.write_calls([("function_name", {"argument_name": "value"})]),
     )
     system, *rest = messages
@@ -48,6 +48,15 @@ def fit_tool(tool: ToolSpec, traits: Traits) -> ToolSpec:
         properties = {name: _quote_default(schema) for name, schema in properties.items()}
         function["parameters"] = function["parameters"] | {"properties": properties}
     return tool | {"function": function}
+
+
+def _put_type_first(tool: ToolSpec) -> ToolSpec:
+    """After a schema that starts with `properties`, as LangChain's do, a small model wraps its
+    arguments in that key."""
+    function = tool["function"]
+    if "type" not in (schema := function.get("parameters", {})):
+        return tool
+    return tool | {"function": function | {"parameters": {"type": schema["type"]} | schema}}
 
 
 def _quote_default(schema: Any) -> Any:
