@@ -57,7 +57,8 @@ def test_a_thousand_waiting_jobs_do_not_slow_a_stream(monkeypatch):
         with monkeypatch.context() as patch:
             clock.now = loop.time()
             patch.setattr(loop, "time", lambda: clock.now)
-            patch.setattr(asyncio, "sleep", sleep)
+            # Only for this module: a server of other tests may be sleeping on its own thread.
+            patch.setattr("specray.serve.engine_thread.asyncio", SimpleNamespace(sleep=sleep))
             for _ in range(5):
                 engine.may_step.release()
                 await anext(batches)
