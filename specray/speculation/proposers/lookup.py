@@ -8,8 +8,8 @@ from specray.engine.request import Request
 from specray.protocol.drafts import Draft
 from specray.speculation.proposers import ngrams
 
-# Of a match's tokens in the prompt, only this many raise its confidence. A chat's prompt ends with
-# the template's markers, which come before every earlier reply too and say nothing about this one.
+# Where the matched ending reaches back into the prompt, only this many of those tokens raise the
+# confidence. A chat's prompt ends with the template's markers, which precede every reply alike.
 _COUNTED_OF_PROMPT = 2
 
 
