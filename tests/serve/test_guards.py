@@ -177,3 +177,12 @@ def test_neither_the_key_nor_a_prompt_is_in_any_log(server):
     assert [
         log for log in logs for text in (KEY, private) if text.encode() in log.read_bytes()
     ] == []
+
+
+@pytest.mark.ray
+def test_messages_of_more_than_4_mib_pass_between_the_servers_processes(server, client):
+    body = {"prompt": "a", "n": 32, "max_tokens": 400, "logprobs": 20, "ignore_eos": True}
+    reply = server.http.post("/v1/completions", json=body)
+    assert reply.json()["usage"]["completion_tokens"] == 32 * 400
+    assert len(reply.content) > 4 << 20
+    assert client.generate("a", SHORT, prediction="a" * (5 << 20))
