@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Mapping
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher
 
 from specray.api.chat_format import ChatFormat
-from specray.api.lark import Lark, literal, one_of
+from specray.api.lark import Lark, one_of
 from specray.api.limits import MAX_GRAMMAR_BYTES
 from specray.api.options import Options, Tool
 from specray.errors import InvalidRequestError
@@ -78,5 +78,5 @@ def _content(options: Options, chat_format: ChatFormat, lark: Lark) -> str:
         return f"{opening} {lark.json(chat_format.schema.enforced)}"
     assert shape
     if shape.regex is not None:
-        return f"{opening} /{regex_to_lark(shape.regex)}/"
-    return f"{opening} {one_of(map(literal, shape.choice or ()))}"
+        return f"{opening} {lark.regex(shape.regex)}"
+    return f"{opening} {lark.choice(shape.choice or [])}"

@@ -5,9 +5,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llguidance import regex_to_lark
+
+from specray.protocol.grammars import MAX_FORCED_BYTES, NO_FORCING
+
 ANY_TEXT = "/(?s:.*)/"
 # With whitespace fixed, a model cannot lose itself in it, and far more tokens are forced.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONG_TEXT_BYTES = MAX_FORCED_BYTES // 4  # several texts may follow each other
+_LARGE_COUNT = re.compile(r"\{\d{3}")  # a regex that repeats something at least 100 times
 
 
 class Lark:
@@ -17,9 +23,10 @@ class Lark:
         self._split = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})").split
         self._rules: list[str] = []
         self._names: dict[tuple[str, str, str], str] = {}
+        self._may_force_much = False
 
     def finish(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules])
+        return NO_FORCING * self._may_force_much + "\n".join([f"start: {start}", *self._rules])
 
     def declare(self) -> str:
         """The name for a rule that refers to itself, and that `define` then gives a body."""
@@ -67,7 +74,16 @@ class Lark:
 
     def json(self, schema: dict[str, Any]) -> str:
         """Each schema is a document of its own, in which its references resolve."""
+        self._may_force_much |= _has_long_text(schema)
         return self.rule(f"%json {json.dumps({'x-guidance': _SPACING} | schema)}")
+
+    def regex(self, pattern: str) -> str:
+        self._may_force_much |= _has_long_text({"pattern": pattern})
+        return f"/{regex_to_lark(pattern)}/"
+
+    def choice(self, texts: list[str]) -> str:
+        self._may_force_much |= _has_long_text({"enum": texts})
+        return one_of(map(literal, texts))
 
     def _name(self, kind: str, body: str, options: str = "") -> str:
         if (key := (kind, body, options)) not in self._names:
@@ -82,3 +98,17 @@ def literal(text: str) -> str:
 
 def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
+
+
+def _has_long_text(schema: object) -> bool:
+    """Whether a constant, a choice or a pattern in it may force much text at once."""
+    if isinstance(schema, list):
+        return any(map(_has_long_text, schema))
+    if not isinstance(schema, dict):
+        return False
+    pattern, choices = schema.get("pattern"), schema.get("enum")
+    if isinstance(pattern, str) and _LARGE_COUNT.search(pattern):
+        return True
+    texts = [pattern, schema.get("const"), *(choices if isinstance(choices, list) else ())]
+    sizes = (len(str(text).encode(errors="replace")) for text in texts)
+    return max(sizes) > _LONG_TEXT_BYTES or _has_long_text(list(schema.values()))

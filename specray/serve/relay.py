@@ -19,6 +19,7 @@ from specray.serve.ray_compat import results_by_replica
 logger = logging.getLogger(__name__)
 
 _BROADCAST_TIMEOUT_S = 3.0
+_PROBATION_S = 0.5  # of answering, which takes a request past the point where its replica died
 _REPLICA_LOST = (RayError, RayServeException, StopAsyncIteration)
 
 
@@ -28,12 +29,34 @@ class RetryPolicy(NamedTuple):
     recovery_timeout_s: float
 
 
+class _Probation:
+    """Requests begin their last attempt one at a time, so one that kills replicas fails alone."""
+
+    def __init__(self, lock: asyncio.Lock) -> None:
+        self._lock = lock
+        self._holds = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def begin(self) -> None:
+        self._holds = await self._lock.acquire()
+
+    def end_soon(self) -> None:
+        if self._holds and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_PROBATION_S, self.end)
+
+    def end(self) -> None:
+        if self._holds:
+            self._holds = False
+            self._lock.release()
+
+
 class Relay:
     def __init__(self, router: Any, model: str, retries: RetryPolicy) -> None:
         self.num_resumed = 0
         self._router = router
         self._model = model
         self._retries = retries
+        self._last_attempt = asyncio.Lock()
 
     async def generate(
         self, generation: Generation, streams: bool
@@ -41,6 +64,10 @@ class Relay:
         streams = streams or generation.has_stop_strings
         request_id, num_losses, last_message_at = uuid.uuid4().hex, 0, time.monotonic()
         for attempt in itertools.count():
+            probation = _Probation(self._last_attempt)
+            if 0 < num_losses == self._retries.max_retries:
+                await probation.begin()
+                streams = True
             call = self._router.generate.options(stream=True, session_id=f"{request_id}-{attempt}")
             messages, answered = call.remote(generation.jobs, streams, self._model), False
             try:
@@ -49,6 +76,8 @@ class Relay:
                         message = await anext(messages)
                     if isinstance(message, SpecrayError):
                         raise message
+                    if message:
+                        probation.end_soon()
                     if pieces := generation.feed(message):
                         yield pieces
                     if (stopped := generation.take_stopped()) and not generation.finished:
@@ -61,6 +90,7 @@ class Relay:
                 logger.warning("A request lost its replica: %s", type(error).__name__)
                 lost, last_message_at = True, time.monotonic()
             finally:
+                probation.end()
                 messages.cancel()
             num_losses += lost
             self._check_retries(num_losses, time.monotonic() - last_message_at)

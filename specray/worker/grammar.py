@@ -4,20 +4,34 @@ import functools
 import json
 import threading
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from specray.config import MAX_DRAFT_LEN
 from specray.errors import InvalidRequestError
 from specray.models.specs.model import ModelSpec
 from specray.protocol.drafts import Draft
+from specray.protocol.grammars import MAX_FORCED_BYTES, NO_FORCING
 from specray.protocol.plans import Admission
 
 if TYPE_CHECKING:  # only a request with a grammar loads llguidance
     from llguidance import LLMatcher, LLTokenizer
 
 _NUM_CACHED = 256
+_TOO_MUCH_FORCED = f"it dictates more than {MAX_FORCED_BYTES} bytes in a row, within an answer"
+
+
+@dataclass
+class _Compiled:
+    """What all answers with one grammar share."""
+
+    matcher: "LLMatcher"  # at the grammar's start
+    forces: bool
+    # Finding a long forced text can take a second, so the first answer to do so fails all others.
+    forces_too_much: bool = False
 
 
 class Grammars:
@@ -31,23 +45,25 @@ class Grammars:
 
     def prepare(self, grammar: str) -> None:
         """Raises if the grammar is invalid."""
-        self._compile(grammar)
+        if self._compile(grammar).forces_too_much:
+            raise InvalidRequestError(f"the output's format is invalid: {_TOO_MUCH_FORCED}")
 
     def start(self, admission: Admission) -> "Constraint":
-        matcher = self._compile(admission.sampling.grammar).deep_copy()
-        matcher.consume_tokens(admission.token_ids[admission.num_prompt_tokens :])
-        return Constraint(matcher, self._spec)
+        output_ids = admission.token_ids[admission.num_prompt_tokens :]
+        return Constraint(self._compile(admission.sampling.grammar), output_ids, self._spec)
 
-    def _compile_anew(self, grammar: str) -> "LLMatcher":
+    def _compile_anew(self, grammar: str) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)  # which would quote the output
         matcher = LLMatcher(self._load_tokenizer(), grammar, log_level=0, limits=limits)
-        trial = matcher.deep_copy()
+        trial, forces = matcher.deep_copy(), not grammar.startswith(NO_FORCING)
+        if forces and len(trial.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            return self._compile_anew(NO_FORCING + grammar)
         trial.compute_bitmask()  # some faults show only now
         if trial.is_error():
             raise InvalidRequestError(f"the output's format is invalid: {trial.get_error()}")
-        return matcher
+        return _Compiled(matcher, forces)
 
     def _load_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -83,20 +99,24 @@ def _read_tokenizer_json(spec: ModelSpec) -> str:
 class Constraint:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", spec: ModelSpec) -> None:
-        self._matcher = matcher
+    def __init__(self, grammar: _Compiled, output_ids: list[int], spec: ModelSpec) -> None:
+        self._grammar = grammar
+        self._matcher = grammar.matcher.deep_copy()
+        self._matcher.consume_tokens(output_ids)
         self._spec = spec
         self._has_ended = False
 
     @property
     def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return [] if self._has_ended else self._matcher.compute_ff_tokens()
+        """The tokens that must come next, as many as a draft can hold."""
+        if self._has_ended or self._forces_too_much():
+            return []
+        return self._matcher.compute_ff_tokens()[:MAX_DRAFT_LEN]
 
     @property
     def error(self) -> str:
         """A grammar can exceed llguidance's limits in the middle of an answer."""
-        cause = self._matcher.get_error()
+        cause = _TOO_MUCH_FORCED if self._grammar.forces_too_much else self._matcher.get_error()
         return cause and f"the output's format could not be followed: {cause}"
 
     def masks(self, draft: Draft | None) -> NDArray[np.uint8]:
@@ -142,8 +162,16 @@ class Constraint:
     def _ends(self, token_ids: list[int]) -> bool:
         return not set(token_ids).isdisjoint(self._spec.eos_ids)
 
+    def _forces_too_much(self) -> bool:
+        grammar = self._grammar
+        if grammar.forces and not grammar.forces_too_much:
+            grammar.forces_too_much = len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES
+        return grammar.forces_too_much
+
     def _compute_mask(self) -> bytes:
         size = -(-self._spec.vocab_size // 8)
+        if self._forces_too_much():
+            return b"\xff" * size  # the answer fails with this step
         return self._matcher.compute_bitmask()[:size].ljust(size, b"\0")
 
 

@@ -159,3 +159,32 @@ def test_a_bad_format_is_named_and_the_next_request_works(llm, options, named):
     with pytest.raises(SpecrayError, match=named):
         llm.generate("x", **options)
     assert generate(llm, {"choice": ["ok"]}, 1)[0].text == "ok"
+
+
+LONG = "ab" * 100_000
+
+
+@pytest.mark.parametrize(
+    ("shape", "start"),
+    [
+        ({"choice": [LONG]}, "ab"),
+        ({"choice": [f"x{LONG[:9000]}", f"y{LONG[:9000]}"]}, "[xy]ab"),
+        ({"regex": "[xy](ab){100000}"}, "[xy]ab"),
+        ({"regex": "((ab){90}){90}"}, "ab"),
+        ({"json": {"enum": [f"x{LONG[:9000]}", f"y{LONG[:9000]}"]}}, '"[xy]ab'),
+    ],
+)
+def test_a_long_forced_text_is_followed_without_being_tokenized_for_every_mask(llm, shape, start):
+    sampling = SamplingParams(seed=0, n=3, max_tokens=20)
+    answers = llm.generate("x", sampling, SpeculationParams(proposers=()), structured_outputs=shape)
+    assert all(re.fullmatch(f"{start}(ab)+a?", answer.text) for answer in answers)
+    assert {answer.speculation.drafted_tokens for answer in answers} == {0}  # nothing was forced
+    drafted = llm.generate("x", sampling, structured_outputs=shape)
+    assert [each.token_ids for each in drafted] == [each.token_ids for each in answers]
+
+
+def test_a_long_forced_text_that_shows_only_within_an_answer_is_refused(llm):
+    shape, sampling = {"regex": "[xy]((ab){90}){90}"}, SamplingParams(n=3, max_tokens=20)
+    for stage in ("could not be followed", "is invalid"):
+        with pytest.raises(SpecrayError, match=f"{stage}: it dictates more than 2048 bytes"):
+            llm.generate("x", sampling, structured_outputs=shape)

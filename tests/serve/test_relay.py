@@ -107,3 +107,61 @@ def test_a_call_goes_on_where_it_was_lost(tmp_path):
     assert routers.num_calls > 3
     assert resumed.token_ids == local.llm.generate(chat, sampling, **options)[0].token_ids
     assert "".join(d.text for d in resumed.deltas if d.call_id == call.id) == call.arguments
+
+
+class FragileRouters:
+    """One replica, which dies with all its calls a moment after it gets the fatal prompt."""
+
+    def __init__(self, engine, fatal_ids):
+        self.engine, self.fatal_ids, self.calls, self.num_deaths = engine, fatal_ids, [], 0
+        self.generate = SimpleNamespace(options=lambda **_: self)
+
+    def remote(self, jobs, streams, model):
+        self.calls.append(call := _FragileCall(self.engine, jobs))
+        if jobs[0].prompt_ids == self.fatal_ids:
+            asyncio.get_running_loop().call_soon(self.die)
+        return call
+
+    def die(self):
+        self.num_deaths += 1
+        for call in self.calls:
+            call.is_dead = True
+
+
+class _FragileCall:
+    def __init__(self, engine, jobs):
+        self.engine, self.jobs, self.is_dead = engine, jobs, False
+
+    async def __anext__(self):
+        for _ in range(5):
+            await asyncio.sleep(0)
+        if self.is_dead:
+            raise ActorDiedError
+        self.engine.add(*self.jobs)
+        outputs = []
+        while self.engine.has_work:
+            outputs += self.engine.step()
+        return outputs
+
+    def cancel(self):
+        pass
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_request_that_kills_replicas_fails_alone(local, place):
+    prompts, sampling = ["one", "two"], SamplingParams(seed=0, max_tokens=4)
+    prompts.insert(place, "fatal")
+    routers = FragileRouters(local.engine, local.frontend.tokenize("fatal", Options()))
+    relay = Relay(routers, "", RetryPolicy(60, 2, 60))
+
+    async def ask(prompt):
+        batches = relay.generate(local.frontend.start(Query([(prompt, sampling)])), streams=False)
+        return join([piece async for batch in batches for piece in batch])[0].text
+
+    async def ask_all():
+        return await asyncio.gather(*map(ask, prompts), return_exceptions=True)
+
+    results = asyncio.run(ask_all())
+    assert isinstance(results.pop(place), UnavailableError)
+    assert results == [each.text for each in local.llm.generate(["one", "two"], sampling)]
+    assert routers.num_deaths == 3
