@@ -30,6 +30,7 @@ def _split_proposers(value: object) -> object:
     return () if value in (["none"], ("none",)) else value
 
 
+Name = Annotated[str, Field(min_length=1)]
 DraftLen = Annotated[int | Literal["auto"], BeforeValidator(_parse_draft_len)]
 Proposers = Annotated[
     tuple[Literal["draft", "head", "lookup"], ...], BeforeValidator(_split_proposers)
@@ -158,8 +159,16 @@ class ServeConfig(EngineConfig):
         None,
         description="Draft while the target verifies. Default: if a drafter has its own device.",
     )
-    served_model_name: str | None = Field(
-        None, min_length=1, description="What requests call the model. Default: MODEL."
+    served_model_name: Name | Annotated[tuple[Name, ...], Field(min_length=1)] | None = Field(
+        None, description="What requests call the model: one name, or several. Default: MODEL."
+    )
+    allowed_origins: tuple[Name, ...] = Field(
+        (), description="The origins whose pages may call the API, as a JSON list."
+    )
+    log_requests: bool = Field(True, description="Log a line for each request.")
+    log_format: Literal["text", "json"] = Field("text", description="text or json.")
+    otlp_traces_endpoint: Name | None = Field(
+        None, description="The OpenTelemetry collector that gets a span for each request."
     )
     api_key: SecretStr | None = Field(
         None, description="What clients must send as a bearer token. Default: $SPECRAY_API_KEY."
@@ -207,7 +216,7 @@ class ServeConfig(EngineConfig):
             raise ValueError("must be a string of printable ASCII, without spaces")
         return key
 
-    @field_validator("profiles", "target_labels", "draft_labels", mode="before")
+    @field_validator("profiles", "target_labels", "draft_labels", "allowed_origins", mode="before")
     @classmethod
     def _from_flag(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
@@ -222,6 +231,12 @@ class ServeConfig(EngineConfig):
             raise ValueError("a drafter that shares a rank's GPU cannot follow draft_labels")
         return self
 
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """Metrics and logs have the first."""
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+
 
 class CommandConfig(ServeConfig):
     """What `specray serve` adds. Under `serve deploy`, these are Serve's own settings."""
@@ -229,6 +244,8 @@ class CommandConfig(ServeConfig):
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
+    ssl_certfile: Name | None = Field(None, description="A PEM file, for TLS on both protocols.")
+    ssl_keyfile: Name | None = Field(None, description="Its key. Default: in the same file.")
     ray_address: str | None = Field(None, description="Join this Ray instead of starting one.")
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 
 SOURCE_FLAGS = "revision", "tokenizer", "download_dir"  # for every command that loads a model
-_SWITCHES = "batch_invariant", "enforce_eager"  # they take no value, and have a --no- form
+_SWITCHES = "batch_invariant", "enforce_eager", "log_requests"  # no value, and a --no- form
 
 
 def with_flags(config: type[BaseModel], *only: str) -> Callable[[CommandT], CommandT]:

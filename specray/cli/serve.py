@@ -55,7 +55,7 @@ def serve(
     try:
         with launch(settings, report):
             report(
-                f"Serving {settings.served_model_name or settings.model}\n"
+                f"Serving {settings.model_names[0]}\n"
                 f"  OpenAI API  http://{address(settings.host, settings.port)}/v1\n"
                 f"  gRPC        {address(settings.host, settings.grpc_port)}\n"
                 "Ready. Ctrl-C stops it."

@@ -30,7 +30,7 @@ _LIMIT_TIMEOUT_S = 1.0
 
 
 class GatewaySettings(NamedTuple):
-    model_name: str
+    model_names: tuple[str, ...]
     profiles: dict[str, Profile]
     api_key: ApiKey
     max_replicas: int
@@ -40,7 +40,7 @@ class GatewaySettings(NamedTuple):
     @classmethod
     def of(cls, config: ServeConfig) -> "GatewaySettings":
         return cls(
-            config.served_model_name or config.model,
+            config.model_names,
             config.profiles,
             ApiKey(config.api_key.get_secret_value() if config.api_key else None),
             config.max_replicas or config.num_replicas,
@@ -53,9 +53,9 @@ class Gateway(GrpcMethods):
     def __init__(
         self, resolved: ResolvedConfig, settings: GatewaySettings, router: DeploymentHandle[Any]
     ) -> None:
-        name, spec = settings.model_name, resolved.target.model
-        self._profiles = {name: ""} | {
-            f"{name}:{profile}": profile for profile in settings.profiles
+        names, spec = settings.model_names, resolved.target.model
+        self._profiles = dict.fromkeys(names, "") | {
+            f"{name}:{profile}": profile for name in names for profile in settings.profiles
         }
         self.model_names = list(self._profiles)
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
@@ -66,7 +66,7 @@ class Gateway(GrpcMethods):
         self._max_model_len, self._limit_expires = self.frontend.max_model_len, 0.0
         per_replica = resolved.target.max_num_seqs + settings.max_queued_requests
         self._capacity = Capacity(settings.max_replicas * per_replica)
-        self._exporter = MetricsExporter(name)
+        self._exporter = MetricsExporter(names[0])
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self)
