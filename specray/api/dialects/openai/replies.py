@@ -59,7 +59,7 @@ class Reply:
         self._latest[piece.index] = piece
         self._num_open -= bool(piece.finish_reason)
         news = piece.text, piece.deltas, piece.logprobs, piece.prompt_logprobs, piece.finish_reason
-        if not any(news):
+        if not (any(news) or piece.origins):
             return
         chunk = self._chunk(self._choices([piece]))
         if not self._num_open:
@@ -81,7 +81,8 @@ class Reply:
     def _choice(self, piece: Completion) -> Json:
         logprobs = None if self._body.logprobs is None else self._logprobs(piece)
         ending = {"logprobs": logprobs, "finish_reason": piece.finish_reason}
-        return {"index": piece.index, **self._content(piece), **ending}
+        traced = {"origins": list(map(asdict, piece.origins))} if self._body.trace else {}
+        return {"index": piece.index, **self._content(piece), **traced, **ending}
 
     def _content(self, piece: Completion) -> Json:
         raise NotImplementedError

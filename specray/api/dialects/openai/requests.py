@@ -26,6 +26,7 @@ class GenerationBody(Options, SamplingParams):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: SpeculationParams | None = None
+    trace: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +46,7 @@ class GenerationBody(Options, SamplingParams):
 
     def to_query(self) -> Query:
         prompts = [(prompt, self) for prompt in self.prompts()]
-        return Query(prompts, self.speculation, self, self.model, self.stream)
+        return Query(prompts, self.speculation, self, self.model, self.stream, self.trace)
 
 
 class CompletionBody(GenerationBody):
