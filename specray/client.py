@@ -5,8 +5,10 @@ failures are SpecrayErrors.
 """
 
 import os
+import ssl
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -19,6 +21,7 @@ from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.proto import inference_pb2 as pb
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from specray.errors import (
+    ConfigError,
     InvalidRequestError,
     OverloadedError,
     SpecrayError,
@@ -46,15 +49,21 @@ class _Connection:
         *,
         api_key: str | None = None,
         model: str | None = None,
+        tls: bool | str | Path = False,
     ) -> None:
-        """`api_key` defaults to the environment's. `model` is needed only to select a profile."""
+        """`api_key` defaults to the environment's. `model` is needed only to select a profile.
+
+        `tls` is True to trust the system's certificate authorities, or a PEM file of others.
+        """
         self._address = address
         self._model = model or ""
         key = api_key or os.environ.get(KEY_VARIABLE)
         self._metadata = (("authorization", f"Bearer {key.strip()}"),) if key else ()
-        self._channel = self._channels.insecure_channel(
-            address, [("grpc.max_receive_message_length", -1)]
-        )
+        options = [("grpc.max_receive_message_length", -1)]
+        if tls in (False, None):  # an empty path is a mistake, not a wish for plain text
+            self._channel = self._channels.insecure_channel(address, options)
+        else:
+            self._channel = self._channels.secure_channel(address, _credentials(tls), options)
         self._stub: Any = InferenceStub(self._channel)
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
@@ -211,6 +220,18 @@ class AsyncClient(_Connection):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _credentials(tls: bool | str | Path) -> grpc.ChannelCredentials:
+    path = ssl.get_default_verify_paths().cafile if isinstance(tls, bool) else tls
+    if path is None:  # the system has no such file; grpcio brings Mozilla's
+        return grpc.ssl_channel_credentials()
+    try:
+        # grpcio would take any bytes, and then fail each call without naming the file.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        return grpc.ssl_channel_credentials(Path(path).read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read PEM certificates from {str(path)!r}: {error}") from None
 
 
 def _choices(response: pb.GenerateResponse) -> list[Completion]:
