@@ -64,6 +64,10 @@ class Generation:
                         self._stopped.append(output.id)
         return join(pieces)
 
+    async def feed_async(self, outputs: Sequence[Output]) -> list[Completion]:
+        """`feed`, for a caller on an event loop."""
+        return self.feed(outputs)
+
     def take_stopped(self) -> list[str]:
         """Jobs that a stop string has ended, and that the engine is still running."""
         stopped, self._stopped = self._stopped, []
