@@ -8,6 +8,38 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No replica of {{ $labels.model_name }} can serve.
+      - alert: SpecrayServerErrors
+        expr: increase(specray:request_errors_total{code=~"internal_error|unavailable"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Requests for {{ $labels.model_name }} fail with {{ $labels.code }}. See the log.
+      - alert: SpecrayRefusingLoad
+        expr: rate(specray:request_errors_total{code="queue_full"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The queue for {{ $labels.model_name }} is full, so requests get 429. Add replicas.
+      - alert: SpecrayLongQueueTime
+        expr: >-
+          histogram_quantile(0.95,
+          sum by (le, model_name)(rate(specray:request_queue_time_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in twenty for {{ $labels.model_name }} waits for over 10 s.
+      - alert: SpecraySlowRequests
+        expr: >-
+          histogram_quantile(0.95,
+          sum by (le, model_name)(rate(specray:e2e_request_latency_seconds_bucket[5m]))) > 300
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in twenty for {{ $labels.model_name }} takes over five minutes.
+      - alert: SpecrayConfigRefused
+        expr: specray:config_refused == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The last user_config for {{ $labels.model_name }} was refused. /status says why.
       - alert: SpecrayReplicaRestarting
         expr: increase(specray:replica_restarts_total[15m]) > 2
         labels: {severity: warning}

@@ -84,3 +84,14 @@ class UnavailableError(SpecrayError):
     """No engine could finish the request. Sending it again may work."""
 
     http_status, grpc_code, code = 503, "UNAVAILABLE", "unavailable"
+
+
+CODES = (
+    SpecrayError.code,
+    InvalidRequestError.code,
+    UnknownModelError.code,
+    TooLargeError.code,
+    UnauthenticatedError.code,
+    OverloadedError.code,
+    UnavailableError.code,
+)

@@ -7,6 +7,7 @@ from specray.api.access import ApiKey
 from specray.api.completion import Completion
 from specray.api.frontend import Frontend
 from specray.api.query import Query
+from specray.api.record import RequestRecord
 
 
 class Backend(Protocol):
@@ -26,8 +27,14 @@ class Backend(Protocol):
     async def max_model_len(self) -> int:
         """The most tokens of prompt and answer that the engines really take."""
 
+    def report(self, record: RequestRecord) -> None:
+        """Logs and counts a request that has ended."""
+
+    async def is_ready(self) -> bool:
+        """Whether a request can be served. It answers quickly under any load."""
+
     async def status(self) -> dict[str, Any]:
-        """The body of /status. Its `ready` says whether a request can be served."""
+        """The body of /status."""
 
     async def metrics(self) -> bytes:
         """In Prometheus' text format."""

@@ -38,6 +38,7 @@ class Engine:
         self.speculator = speculator
         self.span = span
         self.max_model_len = scheduler.limits.max_model_len
+        self.on_admission: Callable[[Job], None] = lambda job: None
         self._target = target
         self._has_head = has_head
         self._clock = clock
@@ -59,6 +60,8 @@ class Engine:
 
     def add(self, job: Job) -> None:
         self.check(job)
+        if job.max_step_s:
+            self.speculator.limit_steps(job.max_step_s)
         self._requests[job.id] = Request(job, self.max_model_len)
         self.scheduler.add(self._requests[job.id])
 
@@ -106,6 +109,9 @@ class Engine:
         plan = scheduler.make_plan(chunks, orders)
         if not any(plan):
             return
+        for admission in plan.admitted:
+            if request := scheduler.running.get(admission.seq_id):
+                self.on_admission(request.job)
         step = Step(plan, load, sampling, [request for request, _ in prompts])
         self._in_flight.append(_InFlight(step, self._clock(), self._target.submit(plan)))
         speculator.prepare(step, next_load or estimate_load(scheduler, self.span))

@@ -77,6 +77,9 @@ class Speculator(Protocol):
     def finish(self, outcome: Outcome, is_target_idle: bool) -> None:
         """The result is committed. The target is idle unless a later plan is in flight."""
 
+    def limit_steps(self, max_step_s: float) -> None:
+        """Changes the cap on a step's planned time."""
+
     def describe_costs(self) -> dict[str, Any]: ...
 
     def explain_resting(self) -> dict[str, str]:

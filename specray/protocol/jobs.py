@@ -42,6 +42,7 @@ class Job(NamedTuple):
     prediction: tuple[int, ...] = ()
     output_ids: tuple[int, ...] = ()  # what another engine had generated before it was lost
     escaped_ids: tuple[int, ...] = ()  # the prompt's end as a JSON string spells it, for lookup
+    max_step_s: float | None = None  # the server's setting, which may have changed; inf for none
 
 
 class Logprob(NamedTuple):
@@ -66,6 +67,9 @@ class Output(NamedTuple):
     prompt_logprobs: Sequence[Logprob] = ()
     error: str = ""
     proposers: Sequence[str] = ()  # as in a `Verdict`
+    # In a call's first output: how long before it was sent the call had its first admission, and
+    # its first token. Unlike times, these mean the same on any node.
+    ages_s: tuple[float, float] | None = None
 
     @property
     def node_proposers(self) -> Sequence[str]:

@@ -17,6 +17,7 @@ from specray.serve.placement import NOMINAL_CPUS, Placement
 from specray.serve.ray_compat import HEAD_NODE_RESOURCE
 from specray.serve.router import Router
 from specray.serve.routing import PrefixRouter
+from specray.serve.tuning import Tuning
 from specray.validation import parse
 
 _COMMON: dict[str, Any] = {
@@ -40,9 +41,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
 def resolve_for_serving(config: ServeConfig, has_gpu: bool) -> ResolvedConfig:
     resolved, _ = resolve(config, has_gpu, config.tensor_parallel_size, config.num_replicas)
-    for name, profile in config.profiles.items():
-        if missing := set(profile.proposers or ()) - set(resolved.speculation.proposers):
-            raise ConfigError(f"the profile {name} needs {min(missing)} among the proposers")
+    Tuning.of(config, resolved)  # refuses a profile whose proposer is missing
     return resolved
 
 

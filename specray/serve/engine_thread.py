@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
@@ -36,6 +37,17 @@ class _OutputBuffer:
         self.streams = streams
         self.outputs: list[Output] = []
         self.ready = asyncio.Event()
+        self.admitted_at = self.first_token_at = 0.0
+        self._has_sent = False
+
+    def take(self) -> list[Output]:
+        self.ready.clear()
+        outputs, self.outputs = self.outputs, []
+        if outputs and not self._has_sent:
+            self._has_sent, now = True, time.monotonic()
+            ages_s = now - self.admitted_at, now - self.first_token_at
+            outputs[0] = outputs[0]._replace(ages_s=ages_s)
+        return outputs
 
 
 class EngineThread:
@@ -52,6 +64,7 @@ class EngineThread:
         self._buffers: dict[str, _OutputBuffer] = {}  # by job id
         self._pacer = MessagePacer(min(_MAX_PAUSE_S, heartbeat_s))
         self.metrics = ReplicaMetrics()
+        engine.on_admission = self._note_admission
         threading.Thread(target=self._run, daemon=True, name="engine").start()
 
     async def generate(self, jobs: list[Job], streams: bool) -> AsyncGenerator[list[Output], None]:
@@ -73,8 +86,7 @@ class EngineThread:
                 heartbeat = self._loop.call_later(self._heartbeat_s, buffer.ready.set)
                 await buffer.ready.wait()
                 heartbeat.cancel()
-                buffer.ready.clear()
-                outputs, buffer.outputs = buffer.outputs, []
+                outputs = buffer.take()
                 unfinished -= {output.id for output in outputs if output.finish_reason}
                 yield outputs
                 if outputs and unfinished:
@@ -97,6 +109,10 @@ class EngineThread:
         for job_id in job_ids:
             self._engine.abort(job_id)
 
+    def _note_admission(self, job: Job) -> None:
+        if (buffer := self._buffers.get(job.id)) and not buffer.admitted_at:
+            buffer.admitted_at = time.monotonic()
+
     def _run(self) -> None:
         try:
             while True:
@@ -111,6 +127,7 @@ class EngineThread:
         for output in outputs:
             if buffer := self._buffers.get(output.id):
                 buffer.outputs.append(output)
+                buffer.first_token_at = buffer.first_token_at or time.monotonic()
                 self.metrics.record(output)
                 if output.finish_reason:
                     del self._buffers[output.id]

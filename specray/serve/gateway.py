@@ -1,6 +1,8 @@
 """The Gateway deployment: both protocols on one side, token ids on the other."""
 
 import asyncio
+import logging
+import math
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -16,13 +18,19 @@ from specray.api.dialects.app import build_routes
 from specray.api.frontend import Frontend
 from specray.api.limits import MAX_CHOICES
 from specray.api.query import Query
+from specray.api.record import RequestRecord
 from specray.api.tokenizer import Tokenizer
-from specray.config import Profile, ServeConfig
-from specray.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from specray.config import ServeConfig
+from specray.errors import ConfigError, InvalidRequestError, UnavailableError, UnknownModelError
 from specray.resolved import ResolvedConfig
+from specray.serve import logs
+from specray.serve.exporter import MetricsExporter
 from specray.serve.grpc_methods import GrpcMethods
-from specray.serve.metrics import MetricsExporter
+from specray.serve.readiness import Readiness
 from specray.serve.relay import Relay, RetryPolicy
+from specray.serve.tuning import Tuning, apply_user_config
+
+logger = logging.getLogger(__name__)
 
 _DRAIN_POLL_S = 0.1
 _LIMIT_TTL_S = 5.0  # how long the replicas' max_model_len is remembered
@@ -30,67 +38,100 @@ _LIMIT_TIMEOUT_S = 1.0
 
 
 class GatewaySettings(NamedTuple):
-    model_names: tuple[str, ...]
-    profiles: dict[str, Profile]
+    config: ServeConfig  # without its key, since Ray stores this
     api_key: ApiKey
-    max_replicas: int
-    max_queued_requests: int
-    retries: RetryPolicy
 
     @classmethod
     def of(cls, config: ServeConfig) -> "GatewaySettings":
-        return cls(
-            config.model_names,
-            config.profiles,
-            ApiKey(config.api_key.get_secret_value() if config.api_key else None),
-            config.max_replicas or config.num_replicas,
-            config.max_queued_requests,
-            RetryPolicy(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s),
-        )
+        key = ApiKey(config.api_key.get_secret_value() if config.api_key else None)
+        return cls(config.model_copy(update={"api_key": None}), key)
 
 
 class Gateway(GrpcMethods):
     def __init__(
         self, resolved: ResolvedConfig, settings: GatewaySettings, router: DeploymentHandle[Any]
     ) -> None:
-        names, spec = settings.model_names, resolved.target.model
-        self._profiles = dict.fromkeys(names, "") | {
-            f"{name}:{profile}": profile for name in names for profile in settings.profiles
-        }
-        self.model_names = list(self._profiles)
+        config, spec = settings.config, resolved.target.model
+        self._config, self._resolved = config, resolved
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
-        tokenizer = Tokenizer.fetch(spec.tokenizer or spec, spec)
-        self.frontend = Frontend(resolved, tokenizer, settings.profiles)
-        self._relay = Relay(router, spec.identity, settings.retries)
+        self.frontend = Frontend(resolved, Tokenizer.fetch(spec.tokenizer or spec, spec))
+        self._tune(Tuning.of(config, resolved))
+        self._refusal: str | None = None  # of the last user_config
+        retries = RetryPolicy(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s)
+        self._relay = Relay(router, spec.identity, retries)
+        self._readiness = Readiness(lambda: self._relay.ask_all("max_model_len"))
         self._draining = False
         self._max_model_len, self._limit_expires = self.frontend.max_model_len, 0.0
-        per_replica = resolved.target.max_num_seqs + settings.max_queued_requests
-        self._capacity = Capacity(settings.max_replicas * per_replica)
-        self._exporter = MetricsExporter(names[0])
+        per_replica = resolved.target.max_num_seqs + config.max_queued_requests
+        self._capacity = Capacity((config.max_replicas or config.num_replicas) * per_replica)
+        self._exporter = MetricsExporter(config.model_names[0])
+        self._spans = None
+        if config.otlp_traces_endpoint:
+            from specray.serve.tracing import SpanWriter  # OpenTelemetry is slow to import
+
+            self._spans = SpanWriter(config.otlp_traces_endpoint)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_routes(self)
+        return build_routes(self, self._config.allowed_origins)
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Serve calls this. It never raises, since Serve would then stop the Gateway."""
+        try:
+            tuning = Tuning.of(apply_user_config(self._config, user_config), self._resolved)
+        except ConfigError as error:
+            self._refusal = error.brief
+            logger.error("The new settings are refused, and the old ones stay: %s", error.brief)
+        else:
+            self._refusal = None
+            if tuning != self._tuning:
+                logger.info("New requests use new settings.", extra={"fields": tuning.describe()})
+                self._tune(tuning)
+        self._exporter.is_config_refused = bool(self._refusal)
 
     def find_profile(self, model: str | None) -> str:
-        if (profile := self._profiles.get(model or self.model_names[0])) is None:
+        name = model or self.model_names[0]
+        if (profile := self._profiles.get(name)) is None:
             served = ", ".join(map(repr, self.model_names))
             raise UnknownModelError(f"the model {model!r:.100} is not served here, only {served}")
+        record = RequestRecord.current()
+        record.model, record.profile = name, profile
         return profile
 
     async def generate(self, query: Query) -> AsyncGenerator[list[Completion], None]:
-        profile = self.find_profile(query.model)
-        if self._draining:
-            raise UnavailableError("the server is shutting down")
-        if query.num_choices > MAX_CHOICES:
-            raise InvalidRequestError(
-                f"prompts times n is {query.num_choices}, above {MAX_CHOICES}", param="n"
-            )
-        with self._capacity.hold(query.num_choices):
-            # Tokenizing a long prompt here would hold up every other stream.
-            generation = await asyncio.to_thread(self.frontend.start, query, profile)
-            async with aclosing(self._relay.generate(generation, query.streams)) as batches:
-                async for batch in batches:
-                    yield batch
+        record = RequestRecord.current()
+        try:
+            profile = self.find_profile(query.model)
+            if self._draining:
+                raise UnavailableError("the server is shutting down")
+            if query.num_choices > MAX_CHOICES:
+                raise InvalidRequestError(
+                    f"prompts times n is {query.num_choices}, above {MAX_CHOICES}", param="n"
+                )
+            with self._capacity.hold(query.num_choices):
+                # Tokenizing a long prompt here would hold up every other stream.
+                generation = await asyncio.to_thread(self.frontend.start, query, profile)
+                record.note_jobs(generation.jobs)
+                async with aclosing(self._relay.generate(generation, query.streams)) as batches:
+                    async for batch in batches:
+                        yield batch
+        except Exception as error:  # a stream that has begun sends it as an event
+            record.note_failure(error)
+            raise
+
+    def report(self, record: RequestRecord) -> None:
+        self._exporter.count(record)
+        trace_id = self._spans.write(record) if self._spans else None
+        if self._config.log_requests:
+            logs.log_request(record, trace_id)
+
+    async def count_refusals(self, code: str, count: int) -> None:
+        """For requests that Serve's proxy has refused, and that never came here."""
+        self._exporter.num_errors[code] += count
+        details = {"fields": {"outcome": code, "count": count}}
+        logger.warning("The proxy has refused requests.", extra=details)
+
+    async def is_ready(self) -> bool:
+        return not self._draining and await self._readiness.get()
 
     async def max_model_len(self) -> int:
         """The least of the replicas' limits, which their caches may put below the configured one.
@@ -109,6 +150,8 @@ class Gateway(GrpcMethods):
         return {
             "model": self.model_names[0],
             "models": self.model_names,
+            "speculative_model": self._config.speculative_model,
+            "tuning": self._tuning.describe() | {"refusal": self._refusal},
             "ready": bool(replicas) and not self._draining,
             "requests": self._capacity.num_held,
             "replicas": replicas,
@@ -124,3 +167,15 @@ class Gateway(GrpcMethods):
         self._draining = True
         while self._capacity.num_held:
             await asyncio.sleep(_DRAIN_POLL_S)
+        if self._spans:
+            await asyncio.to_thread(self._spans.flush)
+
+    def _tune(self, tuning: Tuning) -> None:
+        """A request's jobs carry its settings, so the engines need not be told."""
+        names, self._tuning = self._config.model_names, tuning
+        self._profiles = dict.fromkeys(names, "") | {
+            f"{name}:{profile}": profile for name in names for profile in tuning.profiles
+        }
+        self.model_names = list(self._profiles)
+        self.frontend._speculation, self.frontend._profiles = tuning.speculation, tuning.profiles
+        self.frontend.max_step_s = (tuning.max_step_ms or math.inf) / 1000

@@ -19,6 +19,7 @@ from specray.api.dialects.grpc.convert import (
 )
 from specray.api.limits import check_size
 from specray.api.proto import inference_pb2 as pb
+from specray.api.record import ID_HEADER, RequestRecord
 from specray.errors import SpecrayError, UnknownModelError
 
 _SERVICE_NAMES = ("", "specray.v1.Inference")
@@ -29,7 +30,7 @@ class GrpcMethods(Backend):
     async def Generate(
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> pb.GenerateResponse:
-        with self._guarded(request, grpc_context):
+        with self._guarded("Generate", request, grpc_context):
             batches = self.generate(read_request(request, streams=False))
             completions = join([piece async for batch in batches for piece in batch])
         first, *others = map(write_response, completions)
@@ -39,7 +40,7 @@ class GrpcMethods(Backend):
     async def GenerateStream(
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
-        with self._guarded(request, grpc_context):
+        with self._guarded("GenerateStream", request, grpc_context):
             async with aclosing(self.generate(read_request(request, streams=True))) as batches:
                 async for batch in batches:
                     for piece in batch:
@@ -48,7 +49,7 @@ class GrpcMethods(Backend):
     async def Tokenize(
         self, request: pb.TokenizeRequest, grpc_context: Context
     ) -> pb.TokenizeResponse:
-        with self._guarded(request, grpc_context):
+        with self._guarded("Tokenize", request, grpc_context):
             self.find_profile(request.model or None)
             given = read_prompt(request), read_options(request), not request.omit_special_tokens
             return pb.TokenizeResponse(
@@ -58,12 +59,12 @@ class GrpcMethods(Backend):
     async def Detokenize(
         self, request: pb.DetokenizeRequest, grpc_context: Context
     ) -> pb.DetokenizeResponse:
-        with self._guarded(request, grpc_context):
+        with self._guarded("Detokenize", request, grpc_context):
             text = await asyncio.to_thread(self.frontend.detokenize, list(request.token_ids))
             return pb.DetokenizeResponse(text=text)
 
     async def Status(self, request: pb.StatusRequest, grpc_context: Context) -> pb.StatusResponse:
-        with self._guarded(request, grpc_context):
+        with self._guarded("Status", request, grpc_context):
             response = pb.StatusResponse()
             response.status.update(await self.status())
             return response
@@ -86,16 +87,25 @@ class GrpcMethods(Backend):
     async def _health(self, service: str) -> HealthCheckResponse:
         if service not in _SERVICE_NAMES:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return HealthCheckResponse(
-            status="SERVING" if (await self.status())["ready"] else "NOT_SERVING"
-        )
+        return HealthCheckResponse(status="SERVING" if await self.is_ready() else "NOT_SERVING")
 
     @contextmanager
-    def _guarded(self, request: Message, context: Context) -> Iterator[None]:
+    def _guarded(self, method: str, request: Message, context: Context) -> Iterator[None]:
+        metadata = dict(context.invocation_metadata())
+        record = RequestRecord.begin(f"gRPC {method}", metadata)
+        context.set_trailing_metadata([(ID_HEADER, record.id)])
         with _errors(context):
-            self.api_key.check(dict(context.invocation_metadata()).get("authorization"))
-            check_size(request.ByteSize())
-            yield
+            try:
+                self.api_key.check(metadata.get("authorization"))
+                check_size(request.ByteSize())
+                yield
+            except BaseException as error:
+                record.note_failure(error)
+                raise
+            finally:
+                record.end()
+                if method != "Status":  # like /status, it is polled
+                    self.report(record)
 
 
 @contextmanager

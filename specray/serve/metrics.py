@@ -1,22 +1,22 @@
-"""A replica's metrics, and all replicas' as one page. Names follow vLLM's where it has one.
+"""A replica's metrics. Names follow vLLM's where it has one.
 
 Labels come only from the server's config, never from a request's text.
 """
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+from prometheus_client import Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from specray.engine.engine import Engine
 from specray.protocol.jobs import Job, Output
 
-_PREFIX = "specray:"
-_SECONDS = (0.001, 0.0025, 0.005, *(0.01 * 2**power for power in range(14)))
+PREFIX = "specray:"
+_SECONDS = (0.001, 0.0025, 0.005, *(0.01 * 2**power for power in range(17)))
 _BY_DRAFT = ("profile", "proposer")
 # Counted from the outputs: each name's labels and meaning.
 _COUNTERS = {
@@ -31,6 +31,12 @@ _COUNTERS = {
     "spec_decode_num_accepted_tokens": (_BY_DRAFT, "Draft tokens accepted."),
     "spec_decode_num_accepted_tokens_per_pos": ((*_BY_DRAFT, "position"), "The same, by position."),
 }
+
+
+def seconds_histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(
+        f"{PREFIX}{name}_seconds", meaning, ["profile"], registry=None, buckets=_SECONDS
+    )
 
 
 @dataclass(slots=True)
@@ -48,14 +54,11 @@ class ReplicaMetrics:
     def __init__(self) -> None:
         self._jobs: dict[str, _JobTimes] = {}  # by job id
         self._counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
-        self._first_token, self._per_token = (
-            Histogram(
-                f"{_PREFIX}{name}_seconds", meaning, ["profile"], registry=None, buckets=_SECONDS
-            )
-            for name, meaning in [
-                ("time_to_first_token", "From a request's arrival at its replica."),
-                ("request_time_per_output_token", "An answer's mean, after its first token."),
-            ]
+        self._first_token = seconds_histogram(
+            "time_to_first_token", "From a request's arrival at its replica."
+        )
+        self._per_token = seconds_histogram(
+            "request_time_per_output_token", "An answer's mean, after its first token."
         )
 
     def begin(self, job: Job) -> None:
@@ -100,7 +103,7 @@ class ReplicaMetrics:
             "spec_decode_num_proposed_tokens": dict(engine.speculator.totals.num_proposed),
         }
         for name, (labels, meaning) in _COUNTERS.items():
-            family = CounterMetricFamily(_PREFIX + name, meaning, labels=labels)
+            family = CounterMetricFamily(PREFIX + name, meaning, labels=labels)
             for values, count in counts.get(name, {}).items():
                 family.add_metric(values, count)
             yield family
@@ -114,48 +117,11 @@ class ReplicaMetrics:
             "num_preemptions": (scheduler.num_preemptions, "Requests preempted for memory."),
             **counters,
         }.items():
-            yield CounterMetricFamily(_PREFIX + name, meaning, value)
+            yield CounterMetricFamily(PREFIX + name, meaning, value)
         for name, (value, meaning) in {
             "num_requests_running": (len(scheduler.running), "Answers in the batch."),
             "num_requests_waiting": (engine.num_waiting, "Answers in the queue."),
             "kv_cache_usage_perc": (scheduler.cache.usage, "From 0 to 1."),
             "spec_decode_estimated_speedup": (totals.speed_up, "Over plain decoding, lately."),
         }.items():
-            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
-
-
-class MetricsExporter:
-    """Merges the replicas' metrics, and adds the Gateway's own."""
-
-    def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
-        self._most_replicas = 0  # that one scrape has seen
-        self._seen: set[str] = set()
-        self._families: dict[str, Metric] = {}
-
-    def render(self, by_replica: Mapping[str, Iterable[Metric]], num_resumed: int) -> bytes:
-        self._seen |= by_replica.keys()
-        self._most_replicas = max(self._most_replicas, len(by_replica))
-        self._families = {}
-        self._add(GaugeMetricFamily(f"{_PREFIX}num_replicas", "That can serve.", len(by_replica)))
-        for name, value, meaning in [
-            ("replica_restarts", len(self._seen) - self._most_replicas, "Seen by scrapes."),
-            ("requests_resumed", num_resumed, "Times that a request lost its replica and went on."),
-        ]:
-            self._add(CounterMetricFamily(_PREFIX + name, meaning, value))
-        for replica, families in by_replica.items():
-            for family in families:
-                self._add(family, replica=replica)
-        registry = CollectorRegistry()
-        registry.register(self)
-        return generate_latest(registry)
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families.values()
-
-    def _add(self, family: Metric, **labels: str) -> None:
-        empty = Metric(family.name, family.documentation, family.type)
-        merged = self._families.setdefault(family.name, empty)
-        for name, own, value, *_ in family.samples:
-            if not name.endswith("_created"):
-                merged.add_sample(name, {"model_name": self._model_name, **labels, **own}, value)
+            yield GaugeMetricFamily(PREFIX + name, meaning, value)

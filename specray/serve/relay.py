@@ -13,6 +13,7 @@ from ray.serve.exceptions import RayServeException
 
 from specray.api.completion import Completion
 from specray.api.generation import Generation
+from specray.api.record import RequestRecord
 from specray.errors import SpecrayError, UnavailableError
 from specray.serve.ray_compat import results_by_replica
 
@@ -61,7 +62,7 @@ class Relay:
     async def generate(
         self, generation: Generation, streams: bool
     ) -> AsyncGenerator[list[Completion], None]:
-        streams = streams or generation.has_stop_strings
+        streams, record = streams or generation.has_stop_strings, RequestRecord.current()
         request_id, num_losses, last_message_at = uuid.uuid4().hex, 0, time.monotonic()
         for attempt in itertools.count():
             probation = _Probation(self._last_attempt)
@@ -78,7 +79,10 @@ class Relay:
                         raise message
                     if message:
                         probation.end_soon()
-                    if pieces := generation.feed(message):
+                        if ages_s := message[0].ages_s:
+                            record.note_start(*ages_s)
+                    if pieces := await generation.feed_async(message):
+                        record.note_pieces(pieces)
                         yield pieces
                     if (stopped := generation.take_stopped()) and not generation.finished:
                         await self.ask_all("abort", stopped)
@@ -87,7 +91,8 @@ class Relay:
             except TimeoutError:  # with no replica ready, Serve holds the call
                 lost = answered
             except _REPLICA_LOST as error:
-                logger.warning("A request lost its replica: %s", type(error).__name__)
+                details = {"fields": {"id": record.id, "cause": type(error).__name__}}
+                logger.warning("A request lost its replica.", extra=details)
                 lost, last_message_at = True, time.monotonic()
             finally:
                 probation.end()
@@ -95,6 +100,7 @@ class Relay:
             num_losses += lost
             self._check_retries(num_losses, time.monotonic() - last_message_at)
             self.num_resumed += lost
+            record.num_resumed += lost
             generation.resume()
 
     async def ask_all(

@@ -102,6 +102,9 @@ class AdaptiveSpeculator(Speculator):
             self.history.note_ending(request)
         self._timer.note_step(outcome)
 
+    def limit_steps(self, max_step_s: float) -> None:
+        self.planner.max_step_s = max_step_s
+
     def describe_costs(self) -> dict[str, Any]:
         return self.planner.costs.describe()
 

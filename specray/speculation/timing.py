@@ -23,7 +23,8 @@ class StepTimer:
         totals, head_s = self._totals, outcome.result.draft_s
         if outcome.step.plan.chunks:
             totals.num_passes += 1
-            totals.verify_s += outcome.seconds - head_s
+            # With two plans in flight, part of the head's time may lie before this step's.
+            totals.verify_s += max(0.0, outcome.seconds - head_s)
             totals.draft_s += self._waited_s + head_s
         # A prompt's tokens need no logits, and a drafter may be reading beside the target.
         if outcome.result.verdicts and not outcome.step.prefilling:

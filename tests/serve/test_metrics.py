@@ -7,7 +7,7 @@ import yaml
 from prometheus_client.core import CounterMetricFamily
 
 from specray import SamplingParams, SpeculationParams
-from specray.serve.metrics import MetricsExporter
+from specray.serve.exporter import MetricsExporter
 from tests.support.marks import need, on_both_servers
 
 ROOT = Path(__file__).parents[2]
@@ -69,3 +69,23 @@ def test_replicas_share_a_family_and_a_new_one_counts_as_a_restart():
     assert lines.count("# TYPE specray:x_total counter") == 1
     assert r'specray:x_total{model_name="a \"model\"",replica="c"} 3.0' in lines
     assert r'specray:replica_restarts_total{model_name="a \"model\""} 1.0' in lines
+
+
+def test_restarts_do_not_fall_when_a_replica_that_missed_a_scrape_answers_again():
+    exporter, counts = MetricsExporter("m"), []
+    for names in ["a", "b", "ab", "abc", "abd"]:
+        page = exporter.render(dict.fromkeys(names, ()), 0).decode()
+        counts.append(float(re.search(r"replica_restarts_total\{.*\} (.*)", page)[1]))
+    assert counts == [0, 1, 1, 1, 1]
+
+
+def test_no_counter_falls(server, client):
+    def counters():
+        counted = (s for s in server.samples() if s.name.endswith(("_total", "_count", "_sum")))
+        return {(s.name, *s.labels.items()): s.value for s in counted}
+
+    last = counters()
+    for _ in client.stream("hi", SAMPLING):
+        now = counters()
+        assert [key for key, value in last.items() if now[key] < value] == []
+        last = now

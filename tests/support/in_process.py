@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import grpc
 import uvicorn
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from ray.serve._private.http_util import RequestIdMiddleware
 from ray.serve.exceptions import RayServeException
 
 from specray import LLM
@@ -132,16 +133,20 @@ class InProcessServer(Service):
         self._thread.join(60)
         assert self._failures == []
 
+    def reconfigure(self, user_config):
+        asyncio.run_coroutine_threadsafe(self.gateway.reconfigure(user_config), self.loop).result()
+
     async def _serve(self, workers, started):
         resolved, on_failure = self._resolved, self._failures.append
         replica = EngineService("local", resolved, workers.engine, workers, 5, on_failure)
         gateway = Gateway(resolved, GatewaySettings.of(self._config), LocalHandle([replica]))
+        self.gateway, self.loop = gateway, asyncio.get_running_loop()
         rpc = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
         add_InferenceServicer_to_server(_Servicer(gateway), rpc)
         add_HealthServicer_to_server(_Servicer(gateway), rpc)
         self.grpc_address = f"127.0.0.1:{rpc.add_insecure_port('127.0.0.1:0')}"
         await rpc.start()
-        routes = gateway.__serve_build_asgi_app__()
+        routes = RequestIdMiddleware(gateway.__serve_build_asgi_app__())
         self._http = uvicorn.Server(
             uvicorn.Config(routes, log_config=None, ws="none", timeout_graceful_shutdown=1)
         )
