@@ -1,6 +1,5 @@
 """Lets running requests end before a server, or one node of a cluster, is stopped."""
 
-import asyncio
 import contextlib
 import logging
 import subprocess
@@ -8,10 +7,10 @@ import sys
 import time
 
 import ray
-from ray import serve
 from ray.util.state import list_actors
 
 from specray.errors import ConfigError
+from specray.serve.control import call_gateways
 from specray.serve.ray_compat import CLI_MODULE, HEAD_NODE_RESOURCE, SERVE_ACTOR_CLASSES
 
 _POLL_S = 1.0
@@ -19,15 +18,8 @@ _FLUSH_S = 0.5  # for the proxy to write the last messages
 
 
 def drain_gateways(timeout_s: float) -> None:
-    async def drain(names: list[str]) -> None:  # in Serve's throughput mode, handles need a loop
-        async with asyncio.timeout(timeout_s):
-            calls = (serve.get_app_handle(name).broadcast("drain") for name in names)
-            await asyncio.gather(*(call.results_async() for call in calls))
-
-    applications = serve.status().applications.items()
-    ours = [name for name, each in applications if {"Gateway", "Router"} <= set(each.deployments)]
     with contextlib.suppress(TimeoutError):
-        asyncio.run(drain(ours))
+        call_gateways("drain", timeout_s=timeout_s)
     time.sleep(_FLUSH_S)
 
 

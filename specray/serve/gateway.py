@@ -28,7 +28,7 @@ from specray.serve.exporter import MetricsExporter
 from specray.serve.grpc_methods import GrpcMethods
 from specray.serve.readiness import Readiness
 from specray.serve.relay import Relay, RetryPolicy
-from specray.serve.tuning import Tuning, apply_user_config
+from specray.serve.tuning import REFUSED, Tuning, apply_user_config
 
 logger = logging.getLogger(__name__)
 
@@ -76,17 +76,21 @@ class Gateway(GrpcMethods):
 
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this. It never raises, since Serve would then stop the Gateway."""
+        self._refusal = await self.retune(user_config)
+        self._exporter.is_config_refused = bool(self._refusal)
+        if self._refusal:
+            logger.error(REFUSED, self._refusal)
+
+    async def retune(self, user_config: object) -> str | None:
+        """Applies all of the settings, or none and says why. No route leads here."""
         try:
             tuning = Tuning.of(apply_user_config(self._config, user_config), self._resolved)
         except ConfigError as error:
-            self._refusal = error.brief
-            logger.error("The new settings are refused, and the old ones stay: %s", error.brief)
-        else:
-            self._refusal = None
-            if tuning != self._tuning:
-                logger.info("New requests use new settings.", extra={"fields": tuning.describe()})
-                self._tune(tuning)
-        self._exporter.is_config_refused = bool(self._refusal)
+            return error.brief
+        if tuning != self._tuning:
+            self._tune(tuning)
+            logger.info("New requests use new settings.", extra={"fields": tuning.describe()})
+        return None
 
     def find_profile(self, model: str | None) -> str:
         name = model or self.model_names[0]

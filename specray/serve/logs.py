@@ -76,7 +76,7 @@ class LineFormatter(logging.Formatter):
             return json.dumps(line | ({"traceback": trace} if trace else {}))
         words = [time, record.levelname, f"{self._role}[{record.process}]"]
         words.append(printable(record.getMessage()))
-        words += (f"{name}={_quote(str(value))}" for name, value in fields.items())
+        words += (f"{name}={_quote(value)}" for name, value in fields.items())
         return "\n".join(filter(None, [" ".join(words), trace]))
 
 
@@ -84,5 +84,6 @@ def _round(value: object) -> object:
     return round(value, 4) if isinstance(value, float) else value
 
 
-def _quote(text: str) -> str:
-    return text if _PLAIN_VALUE.fullmatch(text) else json.dumps(text)
+def _quote(value: object) -> str:
+    is_plain = isinstance(value, str) and _PLAIN_VALUE.fullmatch(value)
+    return str(value) if is_plain else json.dumps(value, separators=(",", ":"))

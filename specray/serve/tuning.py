@@ -9,6 +9,7 @@ from specray.resolved import ResolvedConfig
 from specray.validation import parse
 
 LIVE_SETTINGS = "num_speculative_tokens", "proposers", "max_step_ms", "profiles"
+REFUSED = "The new settings are refused, and the old ones stay: %s"
 
 
 class Tuning(NamedTuple):

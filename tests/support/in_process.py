@@ -141,6 +141,7 @@ class InProcessServer(Service):
         replica = EngineService("local", resolved, workers.engine, workers, 5, on_failure)
         gateway = Gateway(resolved, GatewaySettings.of(self._config), LocalHandle([replica]))
         self.gateway, self.loop = gateway, asyncio.get_running_loop()
+        self.engine = workers.engine
         rpc = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
         add_InferenceServicer_to_server(_Servicer(gateway), rpc)
         add_HealthServicer_to_server(_Servicer(gateway), rpc)

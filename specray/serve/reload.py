@@ -1,0 +1,46 @@
+"""Gives a running `specray serve` the changed settings of its config file."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from specray.config import ServeConfig
+from specray.errors import ConfigError
+from specray.serve.control import call_gateways
+from specray.serve.tuning import REFUSED, write_user_config
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_S = 10.0
+_NO_GATEWAY = (RayError, RayServeException, TimeoutError)
+
+
+class Reloader:
+    def __init__(self, started_with: ServeConfig, read: Callable[[], ServeConfig]) -> None:
+        self._started_with = started_with
+        self._read = read
+        self._in_force: dict[str, Any] | None = None
+
+    def reload(self) -> None:
+        try:
+            user_config = write_user_config(self._started_with, self._read())
+            for refusal in filter(None, call_gateways("retune", user_config, timeout_s=_TIMEOUT_S)):
+                raise ConfigError(refusal)
+        except ConfigError as error:
+            logger.error(REFUSED, error.brief)
+        except _NO_GATEWAY:
+            logger.error("The Gateway did not answer; send the signal again.")
+        else:
+            self._in_force = user_config
+            logger.info("The config file has been read again.")
+
+    def restore(self) -> None:
+        """Call this now and then: a Gateway that Serve has restarted has the first settings."""
+        try:
+            if self._in_force is not None:
+                call_gateways("retune", self._in_force, timeout_s=_TIMEOUT_S)
+        except _NO_GATEWAY:
+            logger.warning("The Gateway does not answer.")
