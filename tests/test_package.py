@@ -18,6 +18,7 @@ from tests.support.server import Server
 
 ROOT = Path(__file__).parent.parent
 PROTO = Path("specray/api/proto")
+PAGE = ROOT / "specray/api/page/static"
 
 
 @pytest.fixture
@@ -50,6 +51,9 @@ def test_the_wheel_serves_with_its_own_kernels_two_quantized_ranks_and_their_mtp
         assert answer.token_ids == make_text(1, 4, 9)
         assert server.metrics(proposer="head")["spec_decode_num_accepted_tokens_total"] == 6
         assert not server.workers("draft")
+        for file in PAGE.iterdir():
+            path = "/" if file.name == "index.html" else f"/static/{file.name}"
+            assert server.http.get(path).content == file.read_bytes()
         maps = Path(f"/proc/{server.workers('target')[0]['pid']}/maps")
         assert not maps.exists() or f"{site}/specray_kernels/cpu/_native" in maps.read_text()
         assert server.stop(signal.SIGINT) == []

@@ -5,20 +5,11 @@ import json
 import httpx
 import pytest
 
-from tests.support.replies import ScriptedServer, save_chat_model
-
 TEXT = "abcdefgh é abcdefgh"  # a token is a byte, so the first of é's two adds no text
 REQUESTS = {
     "completions": {"prompt": "Go"},
     "chat/completions": {"messages": [{"role": "user", "content": "Go"}]},
 }
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    model = save_chat_model(tmp_path_factory.mktemp("model"))
-    with ScriptedServer(model, num_speculative_tokens=3) as server:
-        yield server
 
 
 def ask(server, route, **fields):
