@@ -88,6 +88,7 @@ def build_engine(
     planner = Planner(costs, config.max_step_s, verifies_trees)
     speculator = AdaptiveSpeculator(planner, proposers, traits, draft_model, overlaps, clock)
     scheduler = Scheduler(limits, size, head.num_draft_slots if head else 0)
+    scheduler.cache.caches_prefixes = config.caches_prefixes
     return Engine(
         scheduler, speculator, target, AttentionSpan(report.block_bytes), bool(head), clock
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from specray.api.frontend import read_defaults
+from specray.api.defaults import resolve_defaults
 from specray.api.templating.settings import resolve_chat
 from specray.api.tokenizer import Tokenizer
 from specray.config import EngineConfig
@@ -24,7 +24,7 @@ from specray.models.specs.model import ModelSpec, Source
 from specray.models.tokenizer_files import has_tokenizer
 from specray.printable import printable
 from specray.protocol.jobs import Speculation
-from specray.resolved import ResolvedConfig
+from specray.resolved import RequestDefaults, ResolvedConfig
 from specray.worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -57,13 +57,17 @@ def resolve_with(
     device, chat = choose_device(config, has_gpu), resolve_chat(config)
     source = hub.pin(config.model, config.revision, config.download_dir)
     spec = _read_model(source)
+    if spec.scheme and spec.scheme.format == config.quantization:
+        logger.warning("quantization changes nothing here: the weights are stored in that format.")
+        config = config.model_copy(update={"quantization": "none"})
     _check_settings(config, spec, num_ranks)
     _check_arithmetic(config, spec)
     if config.tokenizer and config.tokenizer != config.model:
         spec = replace(spec, tokenizer=hub.pin(config.tokenizer, None, config.download_dir))
     tokenizer = fetch_tokenizer(spec.tokenizer or source, source)
+    defaults = RequestDefaults()
     if isinstance(tokenizer, Tokenizer):
-        read_defaults(tokenizer.generation_config)  # refuses bad ones
+        defaults = resolve_defaults(config, tokenizer, chat)
     max_model_len = config.max_model_len or spec.max_positions
     num_seqs, num_tokens = _BATCH_LIMITS[device]
     num_tokens = config.max_num_batched_tokens or max(num_tokens, config.max_num_seqs or 0)
@@ -104,7 +108,10 @@ def resolve_with(
     least = config.kv_cache_tokens or config.max_model_len or min(max_model_len, 512)
     max_step_s = config.max_step_ms / 1000 if config.max_step_ms else None
     sizes = config.kv_cache_tokens, least, config.lookup_store_tokens
-    return ResolvedConfig(target, draft, speculation, *sizes, max_step_s, chat), tokenizer
+    resolved = ResolvedConfig(
+        target, draft, speculation, *sizes, max_step_s, chat, defaults, config.enable_prefix_caching
+    )
+    return resolved, tokenizer
 
 
 def choose_device(config: EngineConfig, has_gpu: bool) -> str:

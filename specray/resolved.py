@@ -1,7 +1,8 @@
 """The settings, once they have been resolved against the models."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from specray.engine.sizing import CacheSize, size_target_caches
 from specray.models.specs.fallback import FallbackSpec
@@ -20,6 +21,16 @@ class ChatSettings:
 
 
 @dataclass(frozen=True)
+class RequestDefaults:
+    """What a request gets where it does not say."""
+
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # what is left out is neutral
+    max_tokens: int | None = None  # also the most that a request gets by asking
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    seed: int | None = None  # of the sequence of seeds
+
+
+@dataclass(frozen=True)
 class ResolvedConfig:
     """Plain data: a Router builds its engine from this without importing torch."""
 
@@ -31,6 +42,8 @@ class ResolvedConfig:
     lookup_store_tokens: int = 0
     max_step_s: float | None = None
     chat: ChatSettings = ChatSettings()
+    defaults: RequestDefaults = field(default_factory=RequestDefaults)
+    caches_prefixes: bool = True
 
     @property
     def notes(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Checks a request against the model, and turns it into jobs. Nothing bad gets past this."""
 
 import json
-import secrets
+import random
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -16,12 +16,13 @@ from specray.api.query import Query
 from specray.api.template import ChatTemplate
 from specray.api.tokenizer import Tokenizer
 from specray.config import Profile
-from specray.errors import ConfigError, InvalidRequestError
+from specray.errors import InvalidRequestError
 from specray.protocol.jobs import Job, Sampling, Speculation
 from specray.resolved import ResolvedConfig
-from specray.validation import parse
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}  # templates know it by either name
 _CHAT_OPTIONS = "tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort"
 _MAX_ESCAPED = 1 << 15  # characters; the Router indexes them between two steps
 _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is the same anyway
@@ -40,17 +41,19 @@ class Frontend:
         self._profiles = profiles or {}
         self._vocab_size = resolved.target.model.vocab_size
         self._speculation = resolved.speculation
-        self._defaults = read_defaults(tokenizer.generation_config)
+        self._defaults = resolved.defaults
+        seed = resolved.defaults.seed
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         tokenizer.max_chars = self.max_model_len * tokenizer.longest_token
 
     def start(self, query: Query, profile: str = "") -> Generation:
         speculation = self._settle_speculation(query.speculation or SpeculationParams(), profile)
         speculates = not (query.speculation and query.speculation.enabled is False)
-        options = query.options
-        prediction = self._encode_guess(options.prediction or "") if speculates else ()
+        prediction = self._encode_guess(query.options.prediction or "") if speculates else ()
 
         jobs = []
         for prompt, params in query.prompts:
+            options = self._fill_template_kwargs(prompt, query.options)
             prompt_ids, rendered = self._encode(prompt, options)
             if not prompt_ids:
                 raise InvalidRequestError("the prompt is empty", param="prompt")
@@ -58,10 +61,11 @@ class Frontend:
             grammar = self._write_grammar(params, options, chat_format)
             sampling = self._settle_sampling(params, options, grammar)
             own = ["prediction"] * bool(prediction) + ["grammar"] * bool(grammar and speculates)
+            most = self.max_model_len if params.max_tokens is None else params.max_tokens or 1
             job = Job(
                 "",
                 prompt_ids,
-                self.max_model_len if params.max_tokens is None else params.max_tokens or 1,
+                min(most, self._defaults.max_tokens or most),
                 sampling,
                 speculation._replace(proposers=(*speculation.proposers, *own)),
                 options.cache_salt or "",
@@ -79,11 +83,20 @@ class Frontend:
     ) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, add_special_tokens)
-        return self._encode(prompt, options)[0]
+        return self._encode(prompt, self._fill_template_kwargs(prompt, options))[0]
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_ids("tokens", token_ids)
         return self._tokenizer.decode(token_ids)
+
+    def _fill_template_kwargs(self, prompt: Prompt, options: Options) -> Options:
+        """A request that says in any way whether to reason overrides the default for that."""
+        defaults, own = self._defaults.chat_template_kwargs, options.chat_template_kwargs
+        if not (defaults and prompt and isinstance(prompt[0], Mapping)):
+            return options
+        if options.reasoning_effort or _THINKING_SWITCHES & own.keys():
+            defaults = {name: defaults[name] for name in defaults.keys() - _THINKING_SWITCHES}
+        return options.model_copy(update={"chat_template_kwargs": {**defaults, **own}})
 
     def _encode(self, prompt: Prompt, options: Options) -> tuple[list[int], str | None]:
         """The token ids, and for a conversation, the text that the template wrote."""
@@ -165,8 +178,9 @@ class Frontend:
             )
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
-        given = self._defaults | params.model_dump(include=set(_NEUTRAL), exclude_none=True)
-        seed = secrets.randbits(63) if params.seed is None else params.seed
+        own = params.model_dump(include=set(_NEUTRAL), exclude_none=True, exclude_unset=True)
+        given = {**_NEUTRAL, **self._defaults.sampling, **own}
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         eos_ids = [] if params.ignore_eos else self._tokenizer.eos_ids
         is_greedy = given["temperature"] < _MIN_TEMPERATURE or not given["top_p"]
         num_top = [each for each in (params.logprobs, options.prompt_logprobs) if each is not None]
@@ -177,8 +191,8 @@ class Frontend:
             top_p=given["top_p"] or 1.0,
             min_p=given["min_p"],
             seed=seed - 2**64 if seed >= 2**63 else seed,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
+            presence_penalty=given["presence_penalty"],
+            frequency_penalty=given["frequency_penalty"],
             repetition_penalty=given["repetition_penalty"],
             logit_bias=tuple(params.logit_bias.items()),
             min_tokens=params.min_tokens,
@@ -205,12 +219,3 @@ class Frontend:
             if length is not None:
                 num_tokens = None if length == "auto" else length
         return Speculation(tuple(dict.fromkeys(proposers)), num_tokens, name)
-
-
-def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: generation_config.get(name) for name in _NEUTRAL}
-    try:
-        params = parse(SamplingParams, given, ConfigError)
-    except ConfigError as error:
-        raise ConfigError(f"the model's generation_config.json is invalid: {error}") from None
-    return _NEUTRAL | params.model_dump(include=set(_NEUTRAL), exclude_none=True)

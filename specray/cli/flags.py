@@ -10,7 +10,8 @@ from pydantic import BaseModel
 CommandT = TypeVar("CommandT", bound=Callable[..., None])
 
 SOURCE_FLAGS = "revision", "tokenizer", "download_dir"  # for every command that loads a model
-_SWITCHES = "batch_invariant", "enforce_eager", "log_requests"  # no value, and a --no- form
+# These take no value, and have a --no- form.
+SWITCHES = "batch_invariant", "enforce_eager", "enable_prefix_caching", "log_requests"
 
 
 def with_flags(config: type[BaseModel], *only: str) -> Callable[[CommandT], CommandT]:
@@ -44,7 +45,7 @@ def drop_unset(flags: Mapping[str, str | None]) -> dict[str, str]:
 
 
 def _option(name: str, field: Any) -> Any:
-    if name in _SWITCHES:
+    if name in SWITCHES:
         return Annotated[bool | None, typer.Option(help=field.description, show_default=False)]
     default = (
         "" if field.default is None or field.default_factory else f" Default: {field.default}."

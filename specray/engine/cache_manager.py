@@ -17,6 +17,7 @@ class CacheManager:
 
     def __init__(self, num_blocks: Mapping[int, int], block_size: int) -> None:
         self.block_size = block_size
+        self.caches_prefixes = True  # if not, nothing enters the prefix cache, so nothing is found
         self.pools = {group: BlockPool(count) for group, count in num_blocks.items()}
         self._paged = {window: pool for window, pool in self.pools.items() if window != RECURRENT}
         self._states = self.pools.get(RECURRENT)
@@ -78,6 +79,7 @@ class CacheManager:
         if self._states:
             source = self._states.find(blocks.digests[num_hit - 1]) if num_hit else ZERO_STATE
             blocks.state = self._copy(RECURRENT, source)
+        if self._states and self.caches_prefixes:
             last = (len(token_ids) - 1) // size, (len(token_ids) - _GENERATION_PROMPT_LEN) // size
             blocks.snapshot_points = sorted({n * size for n in (num_seen, *last) if n > num_hit})
         return num_hit * size
@@ -140,7 +142,7 @@ class CacheManager:
         a window. The count must be confirmed: one that assumes a draft could cache a wrong guess.
         """
         num_full = num_computed // self.block_size
-        if num_full > blocks.num_cached_blocks:
+        if self.caches_prefixes and num_full > blocks.num_cached_blocks:
             blocks.hash_blocks(token_ids, num_full, self.block_size)
             for window, table in blocks.tables.items():
                 for index in range(blocks.num_cached_blocks, num_full):
