@@ -11,8 +11,9 @@ from specray.cli.chat import chat
 from specray.cli.drain import drain
 from specray.cli.inspect import inspect
 from specray.cli.selftest import selftest
-from specray.cli.serve import serve
+from specray.cli.serve import ServeCommand, serve
 from specray.cli.train_head import train_head
+from specray.cli.version import VersionFlag
 from specray.errors import ConfigError, SpecrayError
 from specray.printable import printable
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(inspect)
 app.command()(selftest)
 app.command()(chat)
@@ -30,6 +31,11 @@ app.command()(advise)
 app.command()(bench)
 app.command()(train_head)
 app.command()(drain)
+
+
+@app.callback()
+def _options(version: VersionFlag = False) -> None:
+    """Holds the flags that stand before a command."""
 
 
 def main() -> None:

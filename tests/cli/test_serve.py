@@ -2,6 +2,8 @@ import io
 import socket
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from specray.cli import main
 from specray.config import CommandConfig, read_config_file
 from specray.errors import ConfigError
 from specray.validation import parse
+from tests.support.commands import run
 
 
 def refusal(*arguments):
@@ -41,11 +44,30 @@ def test_a_refusal_is_one_line_on_stderr_and_status_1():
         (["--proposers", "draft,oracle"], "not 'oracle'"),
         (["x", "--proposers", "draft"], "needs a speculative_model"),
         (["--max-model-len", "64", "--kv-cache-tokens", "32"], "must not exceed kv_cache_tokens"),
+        (["x", "-pp", "2"], "--pipeline-parallel-size is not supported"),
         (["--config", "nowhere.yaml"], "cannot read nowhere.yaml"),
     ],
 )
 def test_a_bad_flag_gets_one_line(arguments, named):
     assert named in refusal("serve", *arguments)
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["serve", "x", "--version"]])
+def test_the_version_is_the_packages(arguments):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert run(*arguments).output == f"specray {project['version']}\n"
+
+
+@pytest.mark.parametrize("flag", ["--help", "-h", "--help=all"])
+def test_help_wins_over_other_flags(flag):
+    assert "--max-model-len" in run("serve", "-pp", 2, flag).output
+
+
+def test_a_flag_that_changes_nothing_gets_one_line(tiny, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # so that it goes no further
+        refusal("serve", tiny, "--trust_remote_code", "--port", taken.getsockname()[1])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("--trust-remote-code changes nothing here: ")
 
 
 def test_a_port_in_use_is_named(tiny):

@@ -12,6 +12,7 @@ import yaml
 
 from specray.api.dialects.openai.requests import ChatBody, CompletionBody
 from specray.cli import app
+from specray.cli.serve import read_settings
 from specray.config import CommandConfig
 from tests.support.commands import run
 from tests.support.marks import need
@@ -66,9 +67,10 @@ def test_shell(example, server, tiny, tmp_path, monkeypatch):
             assert printed
             assert b'"error":' not in printed
         elif program == "specray" and arguments[0] == "serve":
-            command = typer.main.get_command(app).commands["serve"]
-            given = command.make_context("serve", arguments[1:]).params
-            CommandConfig(**{name: value for name, value in given.items() if value})
+            if "--config" in arguments:  # the file is the reader's own
+                (tmp_path / "config.yaml").touch()
+                arguments[arguments.index("--config") + 1] = str(tmp_path / "config.yaml")
+            read_settings(arguments[1:])
         elif program == "specray" and arguments[0] in ("drain", "train-head", "bench", "selftest"):
             command = typer.main.get_command(app).commands[arguments[0]]
             command.make_context(arguments[0], arguments[1:])

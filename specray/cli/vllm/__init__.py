@@ -1,0 +1,1 @@
+"""Lets `specray serve` take the flags and the config files of `vllm serve`."""
