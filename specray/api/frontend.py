@@ -29,22 +29,22 @@ _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is t
 
 
 class Frontend:
-    def __init__(
-        self,
-        resolved: ResolvedConfig,
-        tokenizer: Tokenizer,
-        profiles: Mapping[str, Profile] | None = None,
-    ) -> None:
+    def __init__(self, resolved: ResolvedConfig, tokenizer: Tokenizer) -> None:
         self.max_model_len = resolved.target.max_model_len
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, resolved.chat)
-        self._profiles = profiles or {}
         self._vocab_size = resolved.target.model.vocab_size
-        self._speculation = resolved.speculation
+        self.tune(resolved.speculation, {}, None)
         self._defaults = resolved.defaults
         seed = resolved.defaults.seed
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         tokenizer.max_chars = self.max_model_len * tokenizer.longest_token
+
+    def tune(
+        self, speculation: Speculation, profiles: Mapping[str, Profile], max_step_s: float | None
+    ) -> None:
+        """For the requests that start from now on. Their jobs carry it to the engines."""
+        self._speculation, self._profiles, self._max_step_s = speculation, profiles, max_step_s
 
     def start(self, query: Query, profile: str = "") -> Generation:
         speculation = self._settle_speculation(query.speculation or SpeculationParams(), profile)
@@ -71,6 +71,7 @@ class Frontend:
                 options.cache_salt or "",
                 prediction,
                 escaped_ids=self._encode_escaped(rendered, chat_format, speculation),
+                max_step_s=self._max_step_s,
             )
             output_options = self._settle_output(query, prompt, params, chat_format)
             for choice in range(params.n):

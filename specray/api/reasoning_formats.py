@@ -14,7 +14,7 @@ class ReasoningFormat(NamedTuple):
 
 THINK = ReasoningFormat(
     "think",
-    ("deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "nemotron_v3", "qwen3"),
+    ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "nemotron_v3", "qwen3"),
     "<think>",
     "</think>",
     ("<think>", "</think>"),

@@ -1,6 +1,6 @@
 import os
+import queue
 import signal
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,14 +74,20 @@ def serve(
     for note in notes:
         typer.echo(note, err=True)
 
+    from specray.serve import logs
     from specray.serve.local import prepare_environment
     from specray.serve.ports import address, check_ports
 
     if not settings.ray_address:
         check_ports(settings)  # before the imports below, which take seconds
         prepare_environment()
+    reloads: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike an Event, safe in a handler
+    signal.signal(signal.SIGUSR1, lambda number, frame: reloads.put(number))
+    logs.forward_unchanged()
+    logs.configure("command", settings.log_format)
     from specray.serve.drain import drain_gateways
     from specray.serve.launch import launch
+    from specray.serve.reload import Reloader
 
     def report(line: str) -> None:
         _catch_signals()  # again at each stage, since Ray sets a handler of its own as it starts
@@ -96,7 +102,7 @@ def serve(
                 "Ready. Ctrl-C stops it."
             )
             try:
-                threading.Event().wait()
+                Reloader(settings, lambda: read_settings(context.args)[0]).run(reloads)
             except _Terminated:
                 report("Waiting for the running requests. Another signal stops at once.")
                 drain_gateways(settings.drain_timeout_s)

@@ -175,11 +175,10 @@ class Gateway(GrpcMethods):
             await asyncio.to_thread(self._spans.flush)
 
     def _tune(self, tuning: Tuning) -> None:
-        """A request's jobs carry its settings, so the engines need not be told."""
         names, self._tuning = self._config.model_names, tuning
         self._profiles = dict.fromkeys(names, "") | {
             f"{name}:{profile}": profile for name in names for profile in tuning.profiles
         }
         self.model_names = list(self._profiles)
-        self.frontend._speculation, self.frontend._profiles = tuning.speculation, tuning.profiles
-        self.frontend.max_step_s = (tuning.max_step_ms or math.inf) / 1000
+        max_step_s = (tuning.max_step_ms or math.inf) / 1000
+        self.frontend.tune(tuning.speculation, tuning.profiles, max_step_s)

@@ -18,6 +18,12 @@ logger = logging.getLogger(__name__)
 format_in_use = "text"  # a Router passes it on to its workers
 
 
+def forward_unchanged() -> None:
+    """Must come before Ray is imported. It would prefix workers' lines, and merge similar ones."""
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+
+
 def configure(role: str, log_format: str) -> None:
     """Call this once in each process. Ray forwards a worker's stderr to `specray serve`."""
     global format_in_use

@@ -1,6 +1,7 @@
 """Gives a running `specray serve` the changed settings of its config file."""
 
 import logging
+import queue
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from specray.serve.tuning import REFUSED, write_user_config
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 10.0
+_RESTORE_PERIOD_S = 3.0
 _NO_GATEWAY = (RayError, RayServeException, TimeoutError)
 
 
@@ -24,7 +26,17 @@ class Reloader:
         self._read = read
         self._in_force: dict[str, Any] | None = None
 
-    def reload(self) -> None:
+    def run(self, signals: queue.SimpleQueue[int]) -> None:
+        """Reloads for each signal in the queue. Only an exception ends it."""
+        while True:
+            try:
+                signals.get(timeout=_RESTORE_PERIOD_S)
+            except queue.Empty:
+                self._restore()
+            else:
+                self._reload()
+
+    def _reload(self) -> None:
         try:
             user_config = write_user_config(self._started_with, self._read())
             for refusal in filter(None, call_gateways("retune", user_config, timeout_s=_TIMEOUT_S)):
@@ -35,10 +47,10 @@ class Reloader:
             logger.error("The Gateway did not answer; send the signal again.")
         else:
             self._in_force = user_config
-            logger.info("The config file has been read again.")
+            logger.info("The settings have been read again.")
 
-    def restore(self) -> None:
-        """Call this now and then: a Gateway that Serve has restarted has the first settings."""
+    def _restore(self) -> None:
+        """A Gateway that Serve has restarted has the first settings."""
         try:
             if self._in_force is not None:
                 call_gateways("retune", self._in_force, timeout_s=_TIMEOUT_S)

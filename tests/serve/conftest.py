@@ -41,13 +41,19 @@ def get_ray_server(tmp_path_factory):
         "kv_cache_tokens": 4 * LONG_CONTEXT,
         "hang_timeout_s": 120,  # tests pause a rank
     }
+    config = tmp_path_factory.mktemp("config") / "config.yaml"  # a test changes it and reloads
+    config.write_text(
+        json.dumps({"num_speculative_tokens": settings.pop("num_speculative_tokens")})
+    )
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags.append(f"--config={config}")
     servers = []
 
     def get():
         if not servers or servers[-1].ended():
             folder = tmp_path_factory.mktemp("server")
             servers.append(stack.enter_context(Server(folder, model, *flags, key=KEY)))
+            servers[-1].config = config
         return servers[-1]
 
     with contextlib.ExitStack() as stack:

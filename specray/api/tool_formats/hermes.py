@@ -8,6 +8,7 @@ from specray.api.tool_formats.shared.json_calls import read_json_calls
 
 class Hermes(ToolFormat):
     name = "hermes"
+    aliases = ("qwen3_json",)
     template_marker = opening = "<tool_call>"
     markers = ("<tool_call>", "</tool_call>")
     tail = "}\n</tool_call>"
