@@ -5,18 +5,21 @@ too and needs no torch, hence the late imports.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import threading
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import psutil
 import ray
 
 from specray.assembly import warn_of_fallbacks
 from specray.errors import SpecrayError
+from specray.models.specs.model import Source
 from specray.protocol.caches import MemoryReport
 from specray.protocol.plans import DraftPlan, Plan
 from specray.serve.channel import Endpoint, Listener
@@ -53,10 +56,21 @@ class _Worker:
         self._settings = settings
         self._host: str = ray.util.get_node_ip_address()
         self._gpu_ids = ray.get_gpu_ids()
-        self._select_gpu()
 
     def locate(self) -> Process:
+        """The first call. Nothing slow precedes it, since only then can the process be watched."""
         return Process.current()
+
+    def added_niceness(self) -> int:
+        """Beyond that of the Ray node, which is its parent."""
+        own = psutil.Process()
+        return own.nice() - (own.parent() or own).nice()
+
+    def download(self, sources: Sequence[Source]) -> None:
+        from specray.models import hub
+
+        for source in sources:
+            hub.fetch_weights(source, quiet=True)
 
     def measure(self) -> MemoryReport:
         self._select_gpu()
@@ -154,11 +168,13 @@ class DraftWorker(_Worker):
     def load(self, threads: ThreadShare) -> None:
         from specray.models.parallel import Group
 
+        self._select_gpu()
         self._load(Group(), threads)
 
     def listen(self, num_blocks: dict[int, int]) -> Endpoint:
         from specray.worker.drafters.draft_model import DraftModel
 
+        self._select_gpu()
         self._runner.allocate(num_blocks)
         self._model = model = DraftModel(self._runner)
         return self._listen(model.execute, DraftPlan, True, model.settle)
@@ -174,19 +190,41 @@ class WorkerHandle:
     """A worker as its Router knows it."""
 
     role: str
-    actor: Any
+    name: str  # for messages
+    spawn: Callable[[], Any]
+    actor: Any = field(init=False)
     process: Process | None = None
     state: str = "starting"
     fallbacks: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.actor = self.spawn()
+
+    def replace(self) -> None:
+        ray.kill(self.actor)
+        self.actor, self.process = self.spawn(), None
 
     async def read_fallbacks(self, settings: WorkerSettings) -> None:
         """Once it listens."""
         self.fallbacks = await self.actor.fallbacks.remote()
         warn_of_fallbacks(settings, self.fallbacks)
 
+    async def check_niceness(self) -> None:
+        if (added := await self.actor.added_niceness.remote()) > 0:
+            _warn_of_niceness(added)
 
-def spawn(worker: type, options: dict[str, Any], settings: WorkerSettings) -> Any:
-    return ray.remote(worker).options(**options).remote(settings)
+
+def spawner(worker: type, options: dict[str, Any], settings: WorkerSettings) -> Callable[[], Any]:
+    return functools.partial(ray.remote(worker).options(**options).remote, settings)
+
+
+@functools.cache  # once for all of a replica's workers
+def _warn_of_niceness(added: int) -> None:
+    logger.warning(
+        "Ray raises the niceness of its workers by %d, so other programs on their nodes can starve "
+        "them. Set RAY_worker_niceness=0 in the environment of `ray start` on every node.",
+        added,
+    )
 
 
 def gpu_index(assigned: list[Any], visible: str | None) -> int:

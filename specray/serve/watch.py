@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from specray.serve.activity import Activity, Progress
 from specray.serve.channel import Channel
 
 CHECKS_PER_TIMEOUT = 4  # pings, heartbeats and checks of progress
@@ -41,6 +42,32 @@ async def until_silent(actor: Any, timeout_s: float) -> None:
             await asyncio.wait([ping], timeout=timeout_s / CHECKS_PER_TIMEOUT)
         if not ping.done() or ping.exception():
             return
+
+
+async def until_idle(
+    readers: Mapping[str, Callable[[], Awaitable[Activity | None]]],
+    timeout_s: float,
+    idle_timeout_s: float,
+) -> str:
+    """Returns the cause once one process is stopped for `timeout_s`, or none of them works.
+
+    They are judged together, since ranks wait for the slowest. `readers` has one for each process,
+    by its name. A reading that fails is no sign of a hang.
+    """
+    period_s, idle_s = timeout_s / CHECKS_PER_TIMEOUT, 0.0
+    progress = {name: Progress() for name in readers}
+    num_stopped = dict.fromkeys(readers, 0)  # readings in a row
+    while idle_s < idle_timeout_s:
+        await asyncio.sleep(period_s)
+        idle_s += period_s
+        readings = await asyncio.gather(*(read() for read in readers.values()))
+        for name, now in zip(readers, readings, strict=True):
+            if not now or progress[name].advances(now):
+                idle_s = 0.0
+            num_stopped[name] = num_stopped[name] + 1 if now and now.is_stopped else 0
+            if num_stopped[name] > CHECKS_PER_TIMEOUT:
+                return f"{name} has been stopped for {timeout_s:g} s"
+    return f"nothing has been computed or read for {idle_timeout_s:g} s by {', '.join(readers)}"
 
 
 async def first_of(causes: Mapping[str, Awaitable[None]]) -> str:

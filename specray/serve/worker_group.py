@@ -8,13 +8,16 @@ import ray
 
 from specray import assembly
 from specray.engine.engine import Engine
+from specray.errors import ConfigError
+from specray.protocol.caches import MemoryReport
 from specray.protocol.plans import Plan, Result
 from specray.resolved import ResolvedConfig
-from specray.serve.actors import Process, TargetWorker, ThreadShare, WorkerHandle, spawn
+from specray.serve.actors import Process, TargetWorker, ThreadShare, WorkerHandle, spawner
 from specray.serve.channel import Channel
 from specray.serve.drafter_supervisor import DraftChannel, DrafterSupervisor
 from specray.serve.engine_service import ProcessStatus
 from specray.serve.placement import Placement
+from specray.serve.startup import StartupHangError, StartupWatch
 from specray.serve.watch import first_of, until_closed, until_silent, until_stalled
 from specray.speculation.costs import CostCurve
 from specray.speculation.proposers.draft_model import DraftModelClient
@@ -32,19 +35,22 @@ class WorkerGroup:
         self._resolved = resolved
         self._placement = placement
         self._hang_timeout_s = hang_timeout_s
+        self._watch = StartupWatch(hang_timeout_s)
         self._compilers = asyncio.Semaphore(_NUM_COMPILERS)
         self._tasks: list[asyncio.Task[None]] = []
         threads = {"max_concurrency": _NUM_COMPILERS + 1}  # one is always free for a ping
         self._ranks = [
-            WorkerHandle("target", spawn(TargetWorker, options | threads, resolved.target))
-            for options in map(placement.rank_options, range(placement.num_ranks))
+            WorkerHandle(
+                "target", f"rank {i}", spawner(TargetWorker, own | threads, resolved.target)
+            )
+            for i, own in enumerate(map(placement.rank_options, range(placement.num_ranks)))
         ]
         self.supervisors: list[DrafterSupervisor] = []
         self.draft_model = None
         if draft := resolved.draft:
             self.draft_model = DraftModelClient(draft.max_model_len, draft.block_size)
             self.supervisors = [
-                DrafterSupervisor(draft, placement.drafter_options(i))
+                DrafterSupervisor(draft, placement.drafter_options(i), self._watch)
                 for i in range(placement.num_drafters)
             ]
 
@@ -69,21 +75,40 @@ class WorkerGroup:
         return statuses
 
     async def start(self) -> Engine:
-        resolved, ranks = self._resolved, self._ranks
-        _, present = await asyncio.gather(self._load_ranks(), self._load_drafters())
-        drafters = [supervisor.worker for supervisor in present]
+        try:
+            return await self._start()
+        except StartupHangError as hang:
+            # Logged too, since nobody waits for the constructor of a replacement.
+            logger.error("This replica stops, because %s.", hang)
+            self.stop()
+            raise ConfigError(str(hang)) from None  # which `specray serve` shows as one line
+
+    async def _start(self) -> Engine:
+        resolved, ranks, watched = (
+            self._resolved,
+            self._ranks,
+            partial(self._watch.run, self._ranks),
+        )
+        await asyncio.gather(self._load_ranks(), self._load_drafters())
         # Measured after all weights are loaded, so that the free memory is all for KV.
-        reports = await asyncio.gather(*(each.actor.measure.remote() for each in ranks + drafters))
-        own, others = reports[: len(ranks)], reports[len(ranks) :]
-        size = resolved.size_caches(own, others)
-        endpoints = await asyncio.gather(*(r.actor.listen.remote(size.num_blocks) for r in ranks))
-        await ranks[0].read_fallbacks(resolved.target)
-        self._target: Channel[Plan, Result] = Channel(endpoints, Result)
-        for supervisor, report in zip(present, others, strict=True):
-            await supervisor.connect(report, reports, size.num_tokens)
-        self._costs = await asyncio.to_thread(assembly.profile_ranks, resolved, self._target, own)
-        if present:
-            await self._draft_curve(present[0])
+        own: list[MemoryReport] = await watched(
+            "measuring memory", asyncio.gather(*(rank.actor.measure.remote() for rank in ranks))
+        )
+        others = {
+            each: report
+            for each in self.supervisors
+            if each.worker.process and (report := await each.unless_hung(each.measure()))
+        }
+        size = resolved.size_caches(own, list(others.values()))
+        self._target = await watched("preparing the cache", self._listen(size.num_blocks))
+        for each, report in others.items():
+            await each.unless_hung(each.connect(report, [*own, *others.values()], size.num_tokens))
+        profile = partial(assembly.profile_ranks, resolved, self._target, own)
+        self._costs = await watched("timing steps", asyncio.to_thread(profile))
+        for each in others:
+            if each.channel:
+                await each.unless_hung(self._draft_curve(each))
+        drafters = [each.worker for each in others if each.worker.process]
         on_own_nodes = bool(drafters) and _nodes(ranks).isdisjoint(_nodes(drafters))
         self._engine = assembly.build_engine(
             resolved,
@@ -97,12 +122,12 @@ class WorkerGroup:
         )
         router, timeout_s = ray.get_runtime_context().current_actor, self._hang_timeout_s
         for index, supervisor in enumerate(self.supervisors):
-            threads = partial(self._threads, [each.worker for each in self.supervisors])
             supervising = supervisor.supervise(
-                threads, size.num_tokens, partial(self._attach, index), timeout_s
+                self._drafter_threads, size.num_tokens, partial(self._attach, index), timeout_s
             )
             self._tasks.append(asyncio.create_task(supervising))
-        await asyncio.gather(*(rank.actor.watch.remote(router, timeout_s) for rank in ranks))
+        arming = asyncio.gather(*(rank.actor.watch.remote(router, timeout_s) for rank in ranks))
+        await watched("finishing the start", arming)
         for rank in ranks:
             rank.state = "ready"
         return self._engine
@@ -135,33 +160,46 @@ class WorkerGroup:
 
     async def _load_ranks(self) -> None:
         ranks, size = self._ranks, len(self._ranks)
-        processes = await asyncio.gather(*(rank.actor.locate.remote() for rank in ranks))
-        for rank, process in zip(ranks, processes, strict=True):
-            rank.process = process
-        one_node = len(_nodes(ranks)) == 1
-        store = await ranks[0].actor.open_store.remote(one_node) if size > 1 else None
-        await asyncio.gather(
-            *(
-                ranks[number].actor.load.remote(number, size, store, self._threads(ranks, process))
-                for number, process in enumerate(processes)
-            )
-        )
+        processes = await asyncio.gather(*map(self._watch.locate, ranks))
+        await self._watch.download(ranks, self._resolved.target)
 
-    async def _load_drafters(self) -> list[DrafterSupervisor]:
-        """Returns the drafters that Ray could place. Their supervisors start the others later."""
+        async def load() -> None:
+            one_node = len(_nodes(ranks)) == 1
+            store = await ranks[0].actor.open_store.remote(one_node) if size > 1 else None
+            shares = [self._threads(ranks, process) for process in processes]
+            await asyncio.gather(
+                *(ranks[i].actor.load.remote(i, size, store, shares[i]) for i in range(size))
+            )
+
+        await self._watch.run(ranks, "loading the weights", load())
+
+    async def _listen(self, num_blocks: dict[int, int]) -> Channel[Plan, Result]:
+        ranks = self._ranks
+        endpoints = await asyncio.gather(*(rank.actor.listen.remote(num_blocks) for rank in ranks))
+        await ranks[0].read_fallbacks(self._resolved.target)
+        await asyncio.gather(*(rank.check_niceness() for rank in ranks))
+        return await asyncio.to_thread(Channel[Plan, Result], endpoints, Result)
+
+    async def _load_drafters(self) -> None:
+        """Those that Ray could place. Their supervisors start the others later."""
         if not self.supervisors:
-            return []
-        locating = [asyncio.create_task(supervisor.locate()) for supervisor in self.supervisors]
+            return
+        locating = [asyncio.create_task(self._watch.locate(s.worker)) for s in self.supervisors]
         # A drafter on a rank's GPU always has a place, and sizing that GPU's cache needs it loaded.
         timeout_s = None if self._placement.drafters_share else self._hang_timeout_s
         for task in (await asyncio.wait(locating, timeout=timeout_s))[1]:
             logger.warning("The cluster has no room for a drafter yet; serving without it.")
             task.cancel()
-        workers = [supervisor.worker for supervisor in self.supervisors]
-        await asyncio.gather(
-            *(w.actor.load.remote(self._threads(workers, w.process)) for w in workers if w.process)
-        )
-        return [supervisor for supervisor in self.supervisors if supervisor.worker.process]
+        await asyncio.gather(*(self._load_drafter(s) for s in self.supervisors if s.worker.process))
+
+    async def _load_drafter(self, supervisor: DrafterSupervisor) -> None:
+        await supervisor.unless_hung(supervisor.load(self._drafter_threads))
+        # Once the rank's cache has taken their GPU's memory, a replacement might not fit.
+        if self._placement.drafters_share and not supervisor.worker.process:
+            await supervisor.unless_hung(supervisor.load(self._drafter_threads))
+
+    def _drafter_threads(self, process: Process) -> ThreadShare:
+        return self._threads([each.worker for each in self.supervisors], process)
 
     def _threads(self, workers: list[WorkerHandle], process: Process) -> ThreadShare:
         """Ranks and drafters never compute at once, so each kind may use all of a node's cores."""
@@ -184,7 +222,8 @@ class WorkerGroup:
             drafter = supervisor.channel, supervisor.report
             target = self._costs.verify, len(self._ranks)
             profile = partial(assembly.profile_draft_model, self._resolved, *drafter, *target)
-            self._costs.draft = await asyncio.to_thread(profile)
+            timing = asyncio.to_thread(profile)
+            self._costs.draft = await self._watch.run([supervisor.worker], "timing steps", timing)
         return self._costs.draft
 
     def _longest_step_s(self, curve: CostCurve) -> float:

@@ -7,10 +7,12 @@ another state. So the tests pass in any order, and this order needs the fewest d
 import contextlib
 import itertools
 import os
+import shutil
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -58,8 +60,14 @@ def plain(tiny):
 
 
 @pytest.fixture(scope="module")
-def pair(tiny, tiny_draft):
-    return {"model": tiny, "speculative_model": tiny_draft, "hang_timeout_s": chaos.HANG_TIMEOUT_S}
+def pair(tiny, tiny_draft, tmp_path_factory):
+    """Copies, since tests make their loading hang."""
+    folder = tmp_path_factory.mktemp("pair")
+    return {
+        "model": shutil.copytree(tiny, f"{folder}/target"),
+        "speculative_model": shutil.copytree(tiny_draft, f"{folder}/draft"),
+        "hang_timeout_s": chaos.HANG_TIMEOUT_S,
+    }
 
 
 def clear(cluster):
@@ -102,6 +110,17 @@ def leftovers(cluster):
     actors = [a for a in cluster.listing("actors") if a["class_name"].endswith(ours)]
     groups = cluster.listing("placement_groups")
     return [each for each in actors + groups if each["state"] not in ("DEAD", "REMOVED")]
+
+
+@contextlib.contextmanager
+def blocking(model):
+    """Whoever begins to load the model meanwhile waits for ever, at a pipe without a writer."""
+    index = Path(model, "model.safetensors.index.json")
+    os.mkfifo(index)
+    try:
+        yield
+    finally:
+        index.unlink()
 
 
 @contextlib.contextmanager
@@ -170,6 +189,40 @@ def test_a_lost_rank_fails_health_and_its_whole_group_is_replaced(cluster, two_n
     wait_for(lambda: not any(map(is_alive, group)), 60, "the group's end")
     cluster.wait_for_workers(4)
     assert health(cluster) == 200
+
+
+def test_a_replacement_whose_ranks_hang_is_reported_and_replaced(cluster, two_nodes, pair):
+    def message():
+        text = cluster.application()["deployments"]["Router"]["message"]
+        return "the start hangs while loading the weights" in text and text
+
+    with blocking(pair["model"]):
+        os.kill(cluster.workers("target")[1]["pid"], signal.SIGKILL)
+        assert "rank 1 (pid" in wait_for(message, 240, "the report", pause=0.3)
+    cluster.wait_for_workers(4)
+    cluster.wait_until()
+
+
+def test_a_replica_starts_without_a_drafter_that_hangs(cluster, two_nodes, pair, plain):
+    old = {worker["pid"] for worker in two_nodes}
+
+    def has_new_ranks():
+        ranks = cluster.workers("target")
+        return ranks and old.isdisjoint(rank["pid"] for rank in ranks)
+
+    with blocking(pair["speculative_model"]), Client(cluster.grpc_address) as client:
+        os.kill(cluster.workers("target")[1]["pid"], signal.SIGKILL)
+        wait_for(has_new_ranks, 240, "the replacement", pause=0.3)
+        assert (
+            client.generate("hi", SEEDED)[0].token_ids == plain.generate("hi", SEEDED)[0].token_ids
+        )
+        pid = wait_for(
+            lambda: cluster.workers("draft")[0]["pid"], 60, "the next drafter", pause=0.3
+        )
+        stopped = psutil.Process(pid)
+        stopped.suspend()
+    cluster.wait_for_workers(4)
+    assert not is_alive(stopped)
 
 
 def test_a_changed_config_rolls_out_under_load(cluster, two_nodes, pair, plain):

@@ -27,6 +27,16 @@ def test_every_port_is_on_loopback(server):
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip, _ in addresses)
 
 
+@pytest.mark.ray
+def test_every_worker_has_the_niceness_of_the_command(server):
+    children = server.process.children(recursive=True)
+    serves = [c for c in children if any(n in " ".join(c.cmdline()) for n in ("Gateway", "Proxy"))]
+    workers = [psutil.Process(worker["pid"]) for worker in server.status()["workers"]]
+    assert (len(serves), len(workers)) == (2, 4)
+    assert {process.nice() for process in serves + workers} == {server.process.nice()}
+    assert "niceness" not in server.log.read_text()
+
+
 def test_a_port_beyond_loopback_stops_the_start(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)):
         check_listeners([psutil.Process()], set())
