@@ -10,6 +10,7 @@ from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 from starlette.responses import PlainTextResponse
 
+from specray.serve.engine_service import EngineService
 from specray.serve.gateway import Gateway
 from tests.page.servers import Forwarder, PausingServer
 from tests.support.in_process import InProcessServer
@@ -318,6 +319,24 @@ def test_a_narrow_screen_needs_no_sideways_scrolling_and_follows_the_text(page, 
     below = "Math.round(node.scrollHeight - node.scrollTop - node.clientHeight)"
     page.wait(lambda: page.each("#transcript", below) == [0], "the end to be in view")
     assert page.each("#transcript", "node.scrollTop")[0] > 0
+
+
+def test_a_clusters_long_ids_and_its_troubles_fit_a_narrow_screen(page, server, monkeypatch):
+    real_status, common = EngineService.status, {"replica": "k3x9w0qz"}
+    workers = [
+        common | {"role": "target", "node": "0123abcd" * 7, "pid": 4194303, "state": "ready"},
+        common | {"role": "draft", "node": None, "pid": None, "state": "restarting"},
+    ]
+
+    async def status(replica):
+        troubles = {"workers": workers, "resting": {"draft": "<b>too slow</b>"}}
+        return await real_status(replica) | troubles
+
+    monkeypatch.setattr(EngineService, "status", status)
+    page.emulate(320, 640)
+    page.open(server.url).expect("#remarks li", "draft is resting: <b>too slow</b>")
+    assert page.texts("#workers .error") == ["restarting"]
+    assert set(page.each("html, .card", "node.scrollWidth - node.clientWidth")) == {0}
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
