@@ -15,6 +15,8 @@ from specray.api.completion import (
     Usage,
     join,
 )
+from specray.api.full_collections import full_collections
+from specray.api.offload import LARGE_NUM_TOKENS, offload_if
 from specray.api.text_offsets import TextOffsets, locate_in_echo
 from specray.api.tokenizer import Tokenizer
 from specray.errors import InvalidRequestError
@@ -39,7 +41,11 @@ class Generation:
 
     def __init__(self, jobs: Sequence[tuple[Job, OutputOptions]], tokenizer: Tokenizer) -> None:
         self.jobs = [job for job, _ in jobs]
+        self._has_logprobs = any(job.sampling.logprobs is not None for job in self.jobs)
+        self._num_logprobs = 0  # so far, with their alternatives
         self.has_stop_strings = any(output_options.text.stops for _, output_options in jobs)
+        # Sent only at the end, the logprobs of many choices would be one very large message.
+        self.needs_streaming = self.has_stop_strings or self._has_logprobs
         self._open = {
             job.id: _Choice(index, job, output_options, tokenizer)
             for index, (job, output_options) in enumerate(jobs)
@@ -65,8 +71,14 @@ class Generation:
         return join(pieces)
 
     async def feed_async(self, outputs: Sequence[Output]) -> list[Completion]:
-        """`feed`, for a caller on an event loop."""
-        return self.feed(outputs)
+        """`feed`, which goes to a thread if it may take long."""
+        fed = [(self._open[output.id], output) for output in outputs if output.id in self._open]
+        num_tokens = sum(choice.count_tokens(output) for choice, output in fed)
+        if self._has_logprobs:
+            self._num_logprobs += num_tokens
+            full_collections.note_reply(self._num_logprobs)
+        may_check = any(choice.may_check_schema(output) for choice, output in fed)
+        return await offload_if(may_check or num_tokens > LARGE_NUM_TOKENS, self.feed, outputs)
 
     def take_stopped(self) -> list[str]:
         """Jobs that a stop string has ended, and that the engine is still running."""
@@ -98,9 +110,21 @@ class _Choice:
         self._token_ids: list[int] = []
         self._num_cached = self._num_predicted = self._num_mispredicted = 0
         self._stats = SpeculationStats(0, 0, 0)
+        chat_format = output_options.text.chat_format
+        self._checks_calls = any(tool.schema for tool in chat_format.tools.values())
+        self._checks_content = bool(chat_format.schema and not chat_format.schema.is_exact)
 
     def rest(self, job_id: str) -> Job:
         return self._job._replace(id=job_id, output_ids=tuple(self._token_ids))
+
+    def count_tokens(self, output: Output) -> int:
+        """How many `feed` would describe, with their alternatives."""
+        num_top = self._job.sampling.logprobs or 0
+        return (len(output.token_ids) + len(output.prompt_logprobs)) * (1 + num_top)
+
+    def may_check_schema(self, output: Output) -> bool:
+        """The content is checked at its end, while any token may complete a call."""
+        return self._checks_calls or (self._checks_content and output.finish_reason == "stop")
 
     def feed(self, output: Output) -> Completion:
         """Token by token, so that the end falls where it would have without a draft."""

@@ -7,34 +7,38 @@ from llguidance import LLMatcher
 
 from specray.api.chat_format import ChatFormat
 from specray.api.lark import Lark, one_of
-from specray.api.limits import MAX_GRAMMAR_BYTES
+from specray.api.limits import MAX_GRAMMAR_BYTES, MAX_SCHEMAS_S, check_format_size
 from specray.api.options import Options, Tool
-from specray.errors import InvalidRequestError
+from specray.api.schemas.deadline import Deadline
 
 
 def write_grammar(options: Options, chat_format: ChatFormat, tokens: Mapping[str, int]) -> str:
     """Empty if the output is free. `tokens` are those that llguidance does not take as text."""
     tokens = {name: tokens[name] for name in sorted(chat_format.markers) if name in tokens}
-    has_strict_tools = any(tool.schema for tool in chat_format.tools.values())
-    if not (options.has_format or has_strict_tools):
-        return ""
-    grammar = _write(options, chat_format, Lark(tokens))
-    if has_strict_tools and not options.forces_call and not _compiles(grammar):
-        return write_grammar(options, _loosen(chat_format), tokens)
-    if len(grammar) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequestError(
-            f"the output's format is larger than {MAX_GRAMMAR_BYTES >> 10} KiB"
-        )
-    return grammar
+    deadline = Deadline(MAX_SCHEMAS_S)
+    while options.has_format or _has_strict_tools(chat_format):
+        grammar = _write(options, chat_format, Lark(tokens))
+        if options.forces_call or not _has_strict_tools(chat_format) or _compiles(grammar):
+            check_format_size(len(grammar))
+            return grammar
+        chat_format = _loosen(chat_format, deadline)
+    return ""
 
 
-def _loosen(chat_format: ChatFormat) -> ChatFormat:
+def _has_strict_tools(chat_format: ChatFormat) -> bool:
+    return any(tool.schema for tool in chat_format.tools.values())
+
+
+def _loosen(chat_format: ChatFormat, deadline: Deadline) -> ChatFormat:
     """Frees the tools whose schemas are at fault, or else all, since the model may never call them.
 
     Their calls are still checked when complete.
     """
-    tools, faulty = chat_format.tools, []
+    tools, faulty = chat_format.tools, list[str]()
     for name, tool in tools.items():
+        if deadline.has_passed:
+            faulty.clear()
+            break
         lark = Lark({})
         if tool.schema and not _compiles(lark.finish(lark.json(tool.schema.enforced))):
             faulty.append(name)
@@ -77,6 +81,7 @@ def _content(options: Options, chat_format: ChatFormat, lark: Lark) -> str:
     if chat_format.schema:
         return f"{opening} {lark.json(chat_format.schema.enforced)}"
     assert shape
+    check_format_size(len(shape.regex or "") + sum(map(len, shape.choice or ())))
     if shape.regex is not None:
         return f"{opening} {lark.regex(shape.regex)}"
     return f"{opening} {lark.choice(shape.choice or [])}"

@@ -1,14 +1,26 @@
 """Bounds on a request, all well above real use. docs/api.md states them."""
 
-import json
 from typing import Any
 
 from specray.errors import InvalidRequestError, TooLargeError, describe_overflow
 
 MAX_BODY_BYTES = 16 << 20
+MAX_ITEMS = 500_000  # keys and values, apart from token ids
+MAX_TOKEN_IDS = 3_000_000  # more than a body holds of a real vocabulary's
+MAX_KEYS = 20_000  # of one object; pydantic builds an error for each that it does not know
+MAX_DIGITS = 400  # the largest float has 309, and converting an integer takes quadratic time
 MAX_NESTING = 64
 MAX_GRAMMAR_BYTES = 256 << 10
+MAX_SCHEMAS_S = 3  # of CPU time, for all of a request's tools; a real one takes a millisecond
 MAX_CHOICES = 1024  # prompts times n
+
+
+class TooManyItemsError(InvalidRequestError):
+    """A request whose items would take too long to build, and too much memory."""
+
+    @classmethod
+    def of(cls, what: str, limit: int, items: str = "keys and values") -> "TooManyItemsError":
+        return cls(f"{what} has more than {limit:,} {items}")
 
 
 def check_size(num_bytes: int) -> None:
@@ -18,31 +30,25 @@ def check_size(num_bytes: int) -> None:
         raise TooLargeError(describe_overflow(size, "the max_model_len that /v1/models gives"))
 
 
-def load_json(text: str | bytes, what: str) -> Any:
-    too_deep = InvalidRequestError(f"{what} is nested more than {MAX_NESTING} levels deep")
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise InvalidRequestError(f"{what} is not valid Unicode: it has a lone surrogate") from None
-    except ValueError as error:
-        raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
-    except RecursionError:
-        raise too_deep from None
-    if is_too_deep(value):
-        raise too_deep
-    return value
+def check_counts(num_items: int, num_token_ids: int) -> None:
+    if num_token_ids > MAX_TOKEN_IDS:
+        raise TooManyItemsError.of("the request", MAX_TOKEN_IDS, "token ids")
+    if num_items > MAX_ITEMS:
+        raise TooManyItemsError.of("the request", MAX_ITEMS)
+
+
+def check_format_size(num_bytes: int, limit: int = MAX_GRAMMAR_BYTES) -> None:
+    if num_bytes > limit:
+        raise InvalidRequestError(
+            f"the output's format is larger than {MAX_GRAMMAR_BYTES >> 10} KiB"
+        )
 
 
 def is_too_deep(value: object) -> bool:
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, (dict, list)) else []
     for _ in range(MAX_NESTING):
-        lists = (
-            each.values() if isinstance(each, dict) else each for each in level if _nests(each)
-        )
-        level = [child for children in lists for child in children if _nests(child)]
+        if not level:
+            break
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for each in lists for child in each if isinstance(child, (dict, list))]
     return bool(level)
-
-
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)

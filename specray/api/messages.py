@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, FailFast, Field, TypeAdapter, field_valida
 from pydantic_core import from_json
 
 from specray.api.body import Body
-from specray.api.limits import load_json
+from specray.api.json_input import load_json
+from specray.api.limits import TooManyItemsError
 from specray.errors import InvalidRequestError
 from specray.validation import Strict
 
@@ -66,8 +67,12 @@ def _decode(text: str) -> object:
     """The value of JSON that is whole or was cut off. Any other text is returned as it is."""
     if not text.strip():
         return None
-    with contextlib.suppress(InvalidRequestError):
+    try:
         return load_json(text, "it")
+    except TooManyItemsError:
+        raise
+    except InvalidRequestError:
+        pass
     with contextlib.suppress(ValueError):
         if _is_cut_off(encoded := text.encode()):
             # Through load_json, for its limits.
@@ -105,7 +110,7 @@ class ChatMessage(Body):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_PastCall] | None = None
+    tool_calls: list[_PastCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -134,4 +139,4 @@ class ChatMessage(Body):
 
 
 class Conversation(Strict):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from specray.api.body import Body
-from specray.api.limits import load_json
+from specray.api.json_input import load_json
 from specray.api.messages import joining_parts
 from specray.errors import InvalidRequestError
 
@@ -26,7 +26,7 @@ class Tool(Body):
 
 class _Allowed(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool] = Field(max_length=1024)
+    tools: list[Tool] = Field(max_length=1024, fail_fast=True)
 
 
 class AllowedTools(Body):
@@ -40,7 +40,7 @@ class StructuredOutputs(Body):
     json_object: Literal[True] | None = None
     json_schema: dict[str, Any] | None = Field(None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
 
     @field_validator("json_schema", mode="before")
     @classmethod
@@ -85,7 +85,7 @@ class Options(Body):
     echo: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    tools: list[Tool] = Field(default_factory=list, max_length=1024)
+    tools: list[Tool] = Field(default_factory=list, max_length=1024, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -12,6 +12,7 @@ from specray.validation import Strict
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+_MAX_PROPOSERS = 64
 
 
 class SamplingParams(Strict):
@@ -29,8 +30,8 @@ class SamplingParams(Strict):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     min_tokens: int = Field(0, ge=0, lt=2**31)
     max_tokens: int | None = Field(None, ge=0, lt=2**31)  # None runs to the context's end
-    stop: list[StopString] = Field([], max_length=64)
-    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    stop: list[StopString] = Field([], max_length=64, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
 
@@ -57,3 +58,11 @@ class SpeculationParams(Strict):
     enabled: bool | None = None
     num_tokens: DraftLen | None = None
     proposers: Proposers | None = None
+
+    @field_validator("proposers", mode="before")
+    @classmethod
+    def _check_number(cls, proposers: object) -> object:
+        """Otherwise pydantic would build an error for each one that is unknown."""
+        if isinstance(proposers, list) and len(proposers) > _MAX_PROPOSERS:
+            raise ValueError(f"must have at most {_MAX_PROPOSERS} items, not {len(proposers)}")
+        return proposers

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from specray.api.json_input import counting_together
 from specray.api.messages import Conversation
 from specray.api.options import Options
 from specray.api.templating.jinja import Message
@@ -49,8 +50,7 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"chat_template_kwargs: {min(taken)} cannot be set", param="chat_template_kwargs"
             )
-        conversation = parse(Conversation, {"messages": list(messages)}, InvalidRequestError)
-        history = [message.for_template() for message in conversation.messages]
+        history = _read_history(messages)
         if options.continue_final_message:
             _check_continuation(history[-1], options)
         tools = [tool.model_dump(exclude_none=True) for tool in options.tools]
@@ -67,6 +67,12 @@ class ChatTemplate:
             return tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
         parts = tokenizer.special_pattern.split(text)
         return tokenizer.encode_parts(list(map(hidden.show, parts)))
+
+
+def _read_history(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    with counting_together():  # the arguments of its calls
+        conversation = parse(Conversation, {"messages": list(messages)}, InvalidRequestError)
+    return [message.for_template() for message in conversation.messages]
 
 
 def _check_continuation(last: Message, options: Options) -> None:

@@ -18,6 +18,7 @@ from specray.models.tokenizer_files import load_tokenizer, read_optional
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 _BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # byte-level BPE's
+_MANY_TOKENS = 10_000  # only the methods for a batch release the GIL
 
 
 class Tokenizer:
@@ -62,6 +63,8 @@ class Tokenizer:
         return self._spelling.encode(parts)
 
     def decode(self, token_ids: list[int]) -> str:
+        if self.hf.is_fast and len(token_ids) > _MANY_TOKENS:
+            return str(self.hf.backend_tokenizer.decode_batch([token_ids], False)[0])
         return str(self.hf.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def check_text(self, text: str) -> None:
@@ -148,8 +151,8 @@ class _SpellingTokenizer:
 
     def encode(self, parts: Sequence[str]) -> list[int]:
         text = "".join(self._aliases[part] if i % 2 else part for i, part in enumerate(parts))
-        token_ids = self._backend.encode(text, add_special_tokens=False).ids
-        return [self._real_ids.get(token_id, token_id) for token_id in token_ids]
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        return [self._real_ids.get(token_id, token_id) for token_id in encoding.ids]
 
 
 def _list_eos_ids(config: dict[str, Any]) -> list[int]:

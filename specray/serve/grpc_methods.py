@@ -10,15 +10,19 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from specray.api.backend import Backend
-from specray.api.completion import join
 from specray.api.dialects.grpc.convert import (
+    check_items,
+    read_list,
     read_options,
     read_prompt,
     read_request,
     write_response,
 )
+from specray.api.full_collections import full_collections
 from specray.api.limits import check_size
+from specray.api.offload import LARGE_REQUEST_BYTES, are_large, offload_if
 from specray.api.proto import inference_pb2 as pb
+from specray.api.query import Query
 from specray.api.record import ID_HEADER, RequestRecord
 from specray.errors import SpecrayError, UnknownModelError
 
@@ -31,36 +35,40 @@ class GrpcMethods(Backend):
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> pb.GenerateResponse:
         with self._guarded("Generate", request, grpc_context):
-            batches = self.generate(read_request(request, streams=False))
-            completions = join([piece async for batch in batches for piece in batch])
-        first, *others = map(write_response, completions)
-        first.more_choices.extend(others)
-        return first
+            batches = self.generate(await _read_query(request, streams=False))
+            pieces = [piece async for batch in batches for piece in batch]
+            return await offload_if(are_large(pieces), write_response, pieces)
 
     async def GenerateStream(
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
         with self._guarded("GenerateStream", request, grpc_context):
-            async with aclosing(self.generate(read_request(request, streams=True))) as batches:
+            async with aclosing(self.generate(await _read_query(request, streams=True))) as batches:
                 async for batch in batches:
                     for piece in batch:
-                        yield write_response(piece)
+                        yield await offload_if(are_large([piece]), write_response, [piece])
 
     async def Tokenize(
         self, request: pb.TokenizeRequest, grpc_context: Context
     ) -> pb.TokenizeResponse:
         with self._guarded("Tokenize", request, grpc_context):
             self.find_profile(request.model or None)
-            given = read_prompt(request), read_options(request), not request.omit_special_tokens
-            return pb.TokenizeResponse(
-                token_ids=await asyncio.to_thread(self.frontend.tokenize, *given)
-            )
+            full_collections.note_request(request.ByteSize())
+
+            def tokenize() -> pb.TokenizeResponse:
+                check_items(request)
+                given = read_prompt(request), read_options(request), not request.omit_special_tokens
+                return pb.TokenizeResponse(token_ids=self.frontend.tokenize(*given))
+
+            return await asyncio.to_thread(tokenize)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, grpc_context: Context
     ) -> pb.DetokenizeResponse:
         with self._guarded("Detokenize", request, grpc_context):
-            text = await asyncio.to_thread(self.frontend.detokenize, list(request.token_ids))
+            check_items(request)
+            token_ids = await asyncio.to_thread(read_list, request.token_ids)
+            text = await asyncio.to_thread(self.frontend.detokenize, token_ids)
             return pb.DetokenizeResponse(text=text)
 
     async def Status(self, request: pb.StatusRequest, grpc_context: Context) -> pb.StatusResponse:
@@ -106,6 +114,11 @@ class GrpcMethods(Backend):
                 record.end()
                 if method != "Status":  # like /status, it is polled
                     self.report(record)
+
+
+async def _read_query(request: pb.GenerateRequest, streams: bool) -> Query:
+    full_collections.note_request(num_bytes := request.ByteSize())
+    return await offload_if(num_bytes > LARGE_REQUEST_BYTES, read_request, request, streams)
 
 
 @contextmanager

@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # only a request with a grammar loads llguidance
     from llguidance import LLMatcher, LLTokenizer
 
 _NUM_CACHED = 256
+_MAX_ITEMS_IN_ROW = 4200  # for 1,000 optional properties, each of which takes four
+_TOO_MANY_OPTIONS = "it has too many alternatives at one place, such as optional properties"
 _TOO_MUCH_FORCED = f"it dictates more than {MAX_FORCED_BYTES} bytes in a row, within an answer"
 
 
@@ -55,14 +57,15 @@ class Grammars:
     def _compile_anew(self, grammar: str) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)  # which would quote the output
+        # Verbose errors would quote the output.
+        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self._load_tokenizer(), grammar, log_level=0, limits=limits)
         trial, forces = matcher.deep_copy(), not grammar.startswith(NO_FORCING)
         if forces and len(trial.compute_ff_bytes()) > MAX_FORCED_BYTES:
             return self._compile_anew(NO_FORCING + grammar)
         trial.compute_bitmask()  # some faults show only now
         if trial.is_error():
-            raise InvalidRequestError(f"the output's format is invalid: {trial.get_error()}")
+            raise InvalidRequestError(f"the output's format is invalid: {_explain(trial)}")
         return _Compiled(matcher, forces)
 
     def _load_tokenizer(self) -> "LLTokenizer":
@@ -79,6 +82,12 @@ class Grammars:
                         f"this model's tokenizer does not support structured output: {error}"
                     ) from None
             return self._tokenizer
+
+
+def _explain(matcher: "LLMatcher") -> str:
+    """Empty if nothing is wrong. For a full row, llguidance's advice is for a grammar's author."""
+    error = matcher.get_error()
+    return _TOO_MANY_OPTIONS if "Current row has" in error else error
 
 
 def _read_tokenizer_json(spec: ModelSpec) -> str:
@@ -116,7 +125,7 @@ class Constraint:
     @property
     def error(self) -> str:
         """A grammar can exceed llguidance's limits in the middle of an answer."""
-        cause = _TOO_MUCH_FORCED if self._grammar.forces_too_much else self._matcher.get_error()
+        cause = _TOO_MUCH_FORCED if self._grammar.forces_too_much else _explain(self._matcher)
         return cause and f"the output's format could not be followed: {cause}"
 
     def masks(self, draft: Draft | None) -> NDArray[np.uint8]:

@@ -111,7 +111,7 @@ def test_of_two_tokens_with_one_text_the_chosen_one_keeps_it():
     entry, counts = TokenLogprob(8, b"a", -2.0, top), (Usage(1, 1, 0), SpeculationStats(1, 0, 0))
     piece = Completion(0, "a", [8], [entry], "length", *counts, text_offsets=[0])
     (given,) = CompletionLogprobs().describe(piece)["top_logprobs"]
-    assert given == {"token_id:7": -1.0, "a": -2.0, "token_id:9": -3.0}
+    assert given() == {"token_id:7": -1.0, "a": -2.0, "token_id:9": -3.0}
 
 
 def test_a_prompt_is_scored_as_transformers_scores_it(api, client, tiny):

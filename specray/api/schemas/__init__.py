@@ -26,9 +26,12 @@ _MAX_MESSAGE_LENGTH = 300
 class Schema:
     """Raises only past a limit. For an invalid schema, llguidance refuses `enforced`."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
-        text = json.dumps(given)
-        rewritten = _rewrite(text) if len(text) <= MAX_GRAMMAR_BYTES else given
+    def __init__(self, given: dict[str, Any], enforces: bool = True) -> None:
+        """Without `enforces`, a grammar allows any object, and only the whole text is checked."""
+        rewritten: dict[str, Any] | None = {"type": "object"}
+        if enforces:
+            text = json.dumps(given)
+            rewritten = _rewrite(text) if len(text) <= MAX_GRAMMAR_BYTES else given
         self.enforced = given if rewritten is None else rewritten  # shared, so not to be changed
         self.is_exact = rewritten is None  # whether all that `enforced` allows is known to be valid
         self._given = given

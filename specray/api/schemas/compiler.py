@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from specray.api.schemas.optional import check_optional
 from specray.api.schemas.recursion import check_recursion
 
 _STEP_LEXER_FUEL = 200_000  # what rank 0's matchers may spend on one mask
@@ -32,6 +33,7 @@ _TOKENIZER = LLTokenizer(TokenizerWrapper(_Vocabulary()))
 def find_fault(schema: dict[str, Any]) -> str:
     """Why llguidance refuses the schema; empty if it does not."""
     check_recursion(schema)
+    check_optional(schema)
     return LLMatcher.validate_grammar(_grammar(schema))
 
 

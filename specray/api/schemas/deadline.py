@@ -13,6 +13,10 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self._end = time.thread_time() + seconds
 
+    @property
+    def has_passed(self) -> bool:
+        return time.thread_time() >= self._end
+
     def check(self) -> float:
         """Returns the seconds that are left, and raises if none are."""
         if (left := self._end - time.thread_time()) <= 0:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from specray.api.body import Body
 from specray.api.dialects.anthropic.signature import read_signature
@@ -88,7 +88,7 @@ _ResultBlock = Annotated[
 class _ToolResult(AnthropicBody):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_ResultBlock], _OR_STRING] = Field(default_factory=list)
+    content: Annotated[list[_ResultBlock], FailFast(), _OR_STRING] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -105,12 +105,12 @@ _Block = Annotated[
     Field(discriminator="type"),
     _only("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
 ]
-System = Annotated[list[Annotated[_Text, _only("text")]], _OR_STRING]
+System = Annotated[list[Annotated[_Text, _only("text")]], FailFast(), _OR_STRING]
 
 
 class Turn(AnthropicBody):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], _OR_STRING]
+    content: Annotated[list[_Block], FailFast(), _OR_STRING]
 
     @model_validator(mode="after")
     def _check_blocks(self) -> Self:

@@ -21,9 +21,9 @@ class _Tool(AnthropicBody):
     name: str
     description: str | None = None
     input_schema: Json
-    input_examples: list[Json] = Field(default_factory=list)
+    input_examples: list[Json] = Field(default_factory=list, fail_fast=True)
     strict: bool | None = None
-    allowed_callers: list[Literal["direct"]] = Field(default_factory=list)
+    allowed_callers: list[Literal["direct"]] = Field(default_factory=list, fail_fast=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -83,15 +83,15 @@ class CountBody(AnthropicBody, SamplingParams):
     """Tokens are counted for anything that /v1/messages takes, with or without `max_tokens`."""
 
     model: str | None = None
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: System = Field(default_factory=list)
-    tools: list[_Tool] = Field(default_factory=list)
+    tools: list[_Tool] = Field(default_factory=list, max_length=1024, fail_fast=True)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the earlier place of output_config.format
     stop: list[StopString] = Field(
-        [], max_length=64, validation_alias=AliasChoices("stop_sequences", "stop")
+        [], max_length=64, fail_fast=True, validation_alias=AliasChoices("stop_sequences", "stop")
     )
     stream: bool = False
     speculation: SpeculationParams | None = None

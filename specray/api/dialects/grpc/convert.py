@@ -1,7 +1,7 @@
 """Between protobuf messages and the package's own types, for both server and client."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -15,8 +15,10 @@ from specray.api.completion import (
     TokenLogprob,
     ToolCall,
     Usage,
+    join,
 )
-from specray.api.limits import load_json
+from specray.api.json_input import counting_together, load_json
+from specray.api.limits import MAX_KEYS, check_counts
 from specray.api.messages import ChatMessage
 from specray.api.options import AllowedTools, Options, Tool
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
@@ -26,9 +28,38 @@ from specray.errors import InvalidRequestError
 from specray.validation import parse
 
 PromptRequest = pb.GenerateRequest | pb.TokenizeRequest
+_ID_FIELDS = "prompt_token_ids", "token_ids"
+_SLICE_LEN = 1 << 16
+
+
+def check_items(request: Message) -> None:
+    """Counts as for the same request in JSON, and before a repeated field's items are read."""
+    num_items, num_ids, unread = 0, 0, [[request]]
+    while unread:
+        for message in unread.pop():
+            for field, value in message.ListFields():
+                length = len(value) if field.is_repeated else 0
+                is_ids = field.name in _ID_FIELDS
+                num_ids += length if is_ids else 0
+                num_items += 2 if is_ids else 2 + length
+                if isinstance(value, Mapping):
+                    if length > MAX_KEYS:
+                        raise InvalidRequestError(f"{field.name} has more than {MAX_KEYS:,} keys")
+                elif field.message_type:
+                    unread.append(value if field.is_repeated else [value])
+            check_counts(num_items, num_ids)
+
+
+def read_list(values: Sequence[Any]) -> list[Any]:
+    """A repeated field. Other threads run between its slices."""
+    items: list[Any] = []
+    for start in range(0, len(values), _SLICE_LEN):
+        items += values[start : start + _SLICE_LEN]
+    return items
 
 
 def read_request(request: pb.GenerateRequest, streams: bool) -> Query:
+    check_items(request)
     speculation = _fields(request.speculation)
     if speculation.pop("auto_num_tokens", False):
         speculation["num_tokens"] = "auto"
@@ -55,11 +86,12 @@ def read_prompt(request: PromptRequest) -> Prompt:
 
 
 def read_options(request: PromptRequest) -> Options:
-    fields = _fields(request)
+    fields = _fields(request, skipped=("messages", "prompt_token_ids"))
     given = {name: value for name, value in fields.items() if name in Options.model_fields}
-    given["tools"] = [
-        {"function": _decoding(_fields(tool), "parameters")} for tool in request.tools
-    ]
+    with counting_together():
+        given["tools"] = [
+            {"function": _decoding(_fields(tool), "parameters")} for tool in request.tools
+        ]
     if "tool_name" in fields:
         given["tool_choice"] = {"function": {"name": fields["tool_name"]}}
     if request.allowed_tools:
@@ -96,10 +128,14 @@ def write_settings(
     return fields
 
 
-def write_response(completion: Completion) -> pb.GenerateResponse:
-    fields = asdict(completion)
-    del fields["deltas"], fields["stop_string"], fields["text_offsets"]
-    return pb.GenerateResponse(**fields)
+def write_response(pieces: Iterable[Completion]) -> pb.GenerateResponse:
+    """All choices that the pieces belong to, the first one outermost."""
+    first, *others = join(pieces)
+    response = pb.GenerateResponse()
+    _write_choice(response, first)
+    for choice in others:
+        _write_choice(response.more_choices.add(), choice)
+    return response
 
 
 def read_response(response: pb.GenerateResponse) -> Completion:
@@ -118,6 +154,33 @@ def read_response(response: pb.GenerateResponse) -> Completion:
     )
 
 
+def _write_choice(response: pb.GenerateResponse, choice: Completion) -> None:
+    """In place and item by item, since one call that took all would hold the GIL throughout."""
+    response.index, response.finish_reason = choice.index, choice.finish_reason or ""
+    response.text, response.reasoning = choice.text, choice.reasoning
+    response.token_ids.extend(choice.token_ids)
+    response.usage.CopyFrom(pb.Usage(**asdict(choice.usage)))
+    response.speculation.CopyFrom(pb.SpeculationStats(**asdict(choice.speculation)))
+    for call in choice.tool_calls:
+        response.tool_calls.add(**asdict(call))
+    for origin in choice.origins:
+        response.origins.add(**asdict(origin))
+    for entry in choice.logprobs:
+        _write_logprob(response.logprobs.add(), entry)
+    for entry in choice.prompt_logprobs:
+        _write_logprob(response.prompt_logprobs.add(), entry)
+
+
+def _write_logprob(message: pb.TokenLogprob, entry: TokenLogprob) -> None:
+    message.token_id, message.token = entry.token_id, entry.token
+    if entry.logprob is not None:
+        message.logprob = entry.logprob
+    if entry.rank is not None:
+        message.rank = entry.rank
+    for each in entry.top:
+        message.top.add(token_id=each.token_id, token=each.token, logprob=each.logprob)
+
+
 def _read_logprob(entry: pb.TokenLogprob) -> TokenLogprob:
     return TokenLogprob(
         entry.token_id,
@@ -133,7 +196,7 @@ def _read_message(message: pb.Message) -> dict[str, Any]:
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
     ]
-    return _fields(message) | {"content": message.content, "tool_calls": calls}
+    return _fields(message) | {"content": message.content, "tool_calls": calls or None}
 
 
 def _write_message(given: object) -> dict[str, Any]:
@@ -180,12 +243,13 @@ def _decoding(fields: dict[str, Any], name: str) -> dict[str, Any]:
     return fields | {name: load_json(fields[name], name)} if name in fields else fields
 
 
-def _fields(message: Message) -> dict[str, Any]:
+def _fields(message: Message, skipped: Sequence[str] = ()) -> dict[str, Any]:
     """Those that are set, with plain lists and dicts."""
     fields = {}
     for field, value in message.ListFields():
-        container = dict if isinstance(value, Mapping) else list
-        fields[field.name] = container(value) if field.is_repeated else value
+        if field.name not in skipped:
+            read = dict if isinstance(value, Mapping) else read_list
+            fields[field.name] = read(value) if field.is_repeated else value
     return fields
 
 

@@ -1,36 +1,22 @@
 """Log-probabilities in their three shapes: chat's, completions', and vLLM's for a prompt."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from specray.api.completion import Candidate, Completion, TokenLogprob
 from specray.api.dialects.http import Json
 
+Deferred = Callable[[], Json | None]
+
 
 def describe_chat(entries: list[TokenLogprob]) -> Json:
-    def describe(each: Candidate) -> Json:
-        return {"token": _decode(each), "logprob": each.logprob, "bytes": list(each.token)}
-
-    return {
-        "content": [
-            {**describe(entry), "top_logprobs": list(map(describe, entry.top))} for entry in entries
-        ]
-    }
+    return {"content": _defer(_describe_for_chat, entries)}
 
 
-def describe_prompt(entries: list[TokenLogprob]) -> list[Json | None]:
-    """For each token but the first: it and its alternatives, by id. It comes first."""
-
-    def describe(each: Candidate, rank: int | None) -> Json:
-        return {"logprob": each.logprob, "rank": rank, "decoded_token": _decode(each)}
-
-    return [
-        {str(entry.token_id): describe(entry, entry.rank)}
-        | {str(each.token_id): describe(each, rank) for rank, each in enumerate(entry.top, 1)}
-        if entry.logprob is not None
-        else None
-        for entry in entries
-    ]
+def describe_prompt(entries: list[TokenLogprob]) -> list[Deferred]:
+    return _defer(_key_by_id, entries)
 
 
 class CompletionLogprobs:
@@ -59,8 +45,34 @@ class CompletionLogprobs:
             "tokens": list(map(_spell, entries)),
             "text_offset": offsets,
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": list(map(_key_by_text, entries)),
+            "top_logprobs": _defer(_key_by_text, entries),
         }
+
+
+def _defer(
+    describe: Callable[[TokenLogprob], Json | None], entries: list[TokenLogprob]
+) -> list[Deferred]:
+    """Each token's objects then exist only while the encoder writes them."""
+    return [partial(describe, entry) for entry in entries]
+
+
+def _describe_for_chat(entry: TokenLogprob) -> Json:
+    def describe(each: Candidate) -> Json:
+        return {"token": _decode(each), "logprob": each.logprob, "bytes": list(each.token)}
+
+    return {**describe(entry), "top_logprobs": list(map(describe, entry.top))}
+
+
+def _key_by_id(entry: TokenLogprob) -> Json | None:
+    """The token, and then its alternatives. None for a prompt's first token."""
+
+    def describe(each: Candidate, rank: int | None) -> Json:
+        return {"logprob": each.logprob, "rank": rank, "decoded_token": _decode(each)}
+
+    if entry.logprob is None:
+        return None
+    top = {str(each.token_id): describe(each, rank) for rank, each in enumerate(entry.top, 1)}
+    return {str(entry.token_id): describe(entry, entry.rank)} | top
 
 
 def _key_by_text(entry: TokenLogprob) -> Json | None:

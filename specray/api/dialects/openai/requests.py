@@ -1,17 +1,21 @@
 """The bodies of the HTTP requests."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StrictInt, field_validator, model_validator
 
 from specray.api.body import Body
+from specray.api.limits import MAX_CHOICES
 from specray.api.options import Options
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
 from specray.api.query import Query
 from specray.errors import InvalidRequestError
 from specray.validation import parse
 
-Messages = list[dict[str, Any]]  # the chat template checks each
+# Without fail_fast, pydantic builds an error for every item that is wrong.
+Messages = Annotated[list[dict[str, Any]], Field(fail_fast=True)]  # the chat template checks each
+_Texts = Annotated[list[str], Field(fail_fast=True)]
+_TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 class StreamOptions(Body):
@@ -52,14 +56,19 @@ class GenerationBody(Options, SamplingParams):
 class CompletionBody(GenerationBody):
     prompt_field = "prompt"
 
-    prompt: list[str] | list[list[StrictInt]] = Field(min_length=1)
+    prompt: _Texts | Annotated[list[_TokenIds], Field(fail_fast=True)] = Field(min_length=1)
     max_tokens: int = Field(16, ge=0, lt=2**31)
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _one_or_many_prompts(cls, prompt: object) -> object:
         is_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
-        return [prompt] if isinstance(prompt, str) or is_ids else prompt
+        if isinstance(prompt, str) or is_ids:
+            return [prompt]
+        are_prompts = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        if isinstance(prompt, list) and are_prompts and len(prompt) > MAX_CHOICES:
+            raise ValueError(f"prompts times n is at least {len(prompt)}, above {MAX_CHOICES}")
+        return prompt
 
     def prompts(self) -> list[Prompt]:
         return list(self.prompt)
@@ -125,4 +134,4 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[StrictInt]
+    tokens: _TokenIds

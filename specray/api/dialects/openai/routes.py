@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
@@ -60,15 +62,22 @@ def add_routes(routes: APIRouter, backend: Backend) -> None:
         backend.find_profile(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequestError("set exactly one of prompt and messages", param="prompt")
-        prompt, options = body.messages or body.prompt or "", body.to_options()
-        tokens = await asyncio.to_thread(
-            frontend.tokenize, prompt, options, body.add_special_tokens
-        )
-        limit = await backend.max_model_len()
-        return JSONResponse({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+        prompt, limit = body.messages or body.prompt or "", await backend.max_model_len()
+
+        def describe() -> Json:
+            tokens = frontend.tokenize(prompt, body.to_options(), body.add_special_tokens)
+            return {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
+
+        return await _respond_in_thread(describe)
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeBody)
         backend.find_profile(body.model)
-        return JSONResponse({"prompt": await asyncio.to_thread(frontend.detokenize, body.tokens)})
+        return await _respond_in_thread(lambda: {"prompt": frontend.detokenize(body.tokens)})
+
+
+async def _respond_in_thread(describe: Callable[[], Json]) -> Response:
+    """`json` would hold the GIL ten times as long as msgspec does for a list of ids."""
+    content = await asyncio.to_thread(lambda: msgspec.json.encode(describe()))
+    return Response(content, media_type=JSONResponse.media_type)

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from specray.api.completion import Completion, Delta, Usage
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
-from specray.api.dialects.openai.logprobs import describe_chat
+from specray.api.dialects.openai.logprobs import Deferred, describe_chat
 from specray.api.dialects.openai.replies import error_body
 from specray.api.dialects.responses.requests import ResponsesBody
 from specray.api.dialects.responses.tools import list_functions, qualify
@@ -45,7 +45,7 @@ class ResponsesReply:
         self._sequence_numbers = itertools.count()
         self._has_begun = self._has_answered = False
         self._first_message: Block | None = None
-        self._logprobs: list[Json] = []
+        self._logprobs: list[Deferred] = []
         self._num_sent_logprobs = 0
 
     def whole(self, completions: list[Completion]) -> Json:
@@ -159,7 +159,7 @@ class ResponsesReply:
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _logprobs_of(self, block: Block) -> list[Json]:
+    def _logprobs_of(self, block: Block) -> list[Deferred]:
         return self._logprobs if block is self._first_message else []
 
 
@@ -167,7 +167,7 @@ def _without_broken_calls(blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if block.is_complete or block.kind != "call"]
 
 
-def _part(block: Block, logprobs: list[Json]) -> Json:
+def _part(block: Block, logprobs: list[Deferred]) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}

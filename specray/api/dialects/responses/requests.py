@@ -86,7 +86,7 @@ class ResponsesBody(Body):
     model: str | None = None
     input: Annotated[list[Item], FailFast()]
     instructions: str | None = None
-    tools: list[Tool] = Field(default_factory=list, max_length=1024)
+    tools: list[Tool] = Field(default_factory=list, max_length=1024, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | NamedFunction | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()

@@ -8,6 +8,7 @@ from specray.api.backend import Backend
 from specray.api.dialects.http import answer, read_body
 from specray.api.dialects.responses.replies import ResponsesReply
 from specray.api.dialects.responses.requests import RENAMED, ResponsesBody
+from specray.api.query import Query
 from specray.errors import ContextOverflowError, InvalidRequestError
 
 
@@ -15,10 +16,12 @@ def add_routes(routes: APIRouter, backend: Backend) -> None:
     @routes.post("/v1/responses")
     async def responses(request: Request) -> Response:
         body = await read_body(request, ResponsesBody)
-        reply = ResponsesReply(body.model or backend.model_names[0], body)
+
+        def translate() -> tuple[Query, ResponsesReply]:
+            return body.to_query(), ResponsesReply(body.model or backend.model_names[0], body)
+
         try:
-            query = await asyncio.to_thread(body.to_query)
-            return await answer(backend, request, query, reply)
+            return await answer(backend, request, *await asyncio.to_thread(translate))
         except ContextOverflowError as error:  # the engine knows no field's name
             error.param = "input"
             raise

@@ -72,7 +72,7 @@ class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[Annotated[NamedFunction, by_type({"function": NamedFunction})]] = Field(
-        max_length=1024
+        max_length=1024, fail_fast=True
     )
 
     def to_chat(self) -> Json:
