@@ -37,6 +37,7 @@ ENV HF_HOME=/models \
     TRITON_CACHE_DIR=/models/triton \
     HF_HUB_DISABLE_TELEMETRY=1 \
     RAY_AUTH_MODE=token \
+    RAY_worker_niceness=0 \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1/ \
     RAY_SERVE_THROUGHPUT_OPTIMIZED=1 \

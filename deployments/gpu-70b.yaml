@@ -6,6 +6,11 @@ http_options:
 grpc_options:
   port: 9000
   grpc_servicer_functions: [specray.serve.proxy.add_servicers]
+controller_options:
+  runtime_env:
+    env_vars:  # the proxies inherit these
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: specray.serve.proxy.prepare  # gRPC's TLS and size limit
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"  # Serve's 5 is too short for a busy node
 logging_config:
   enable_access_log: false
 applications:

@@ -4,6 +4,7 @@ A prompt is text, token ids, or a list of chat messages. `options` are those in 
 failures are SpecrayErrors.
 """
 
+import codecs
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -93,6 +94,9 @@ class _Connection:
             yield
         except grpc.RpcError as error:
             code = error.code().name
+            if code == "RESOURCE_EXHAUSTED" and "larger than max" in (error.details() or ""):
+                # gRPC's own refusal of a very large request, which no retry would help
+                raise InvalidRequestError(f"{self._address}: {error.details()}") from error
             message = f"{self._address} gave {code}: {error.details()}"
             raise _ERRORS.get(code, SpecrayError)(message) from error
 
@@ -229,7 +233,7 @@ def _credentials(tls: bool | str | Path) -> grpc.ChannelCredentials:
     try:
         # grpcio would take any bytes, and then fail each call without naming the file.
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-        return grpc.ssl_channel_credentials(Path(path).read_bytes())
+        return grpc.ssl_channel_credentials(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8))
     except OSError as error:
         raise ConfigError(f"cannot read PEM certificates from {str(path)!r}: {error}") from None
 

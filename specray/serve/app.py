@@ -11,6 +11,7 @@ from specray.config import ServeConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
 from specray.resolved import ResolvedConfig
+from specray.serve.admission import SPARE_REQUESTS
 from specray.serve.gateway import Gateway, GatewaySettings
 from specray.serve.node_labels import live_nodes
 from specray.serve.placement import NOMINAL_CPUS, Placement
@@ -68,12 +69,15 @@ def bind(
         **_scaling(config, resolved.target.max_num_seqs),
         **common,
     )
+    per_replica = resolved.target.max_num_seqs + config.max_queued_requests
+    max_answers = (config.max_replicas or config.num_replicas) * per_replica
     gateway: Any = serve.deployment(
         serve.ingress()(Gateway),
         # On the head: it holds the streams, which must outlive any worker node.
         ray_actor_options={"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}},
+        user_config={},  # so that taking one out of a Serve config undoes it
         max_surge_percent=100,  # in an update, the new one is there before the old one goes
-        **common,
+        **common | {"max_ongoing_requests": max_answers + SPARE_REQUESTS},
     )
     settings = GatewaySettings.of(config)
     application: serve.Application = gateway.bind(

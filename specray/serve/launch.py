@@ -16,10 +16,11 @@ from ray.serve.config import HTTPOptions, gRPCOptions
 from specray.config import CommandConfig
 from specray.errors import ConfigError, SpecrayError
 from specray.models import hub
-from specray.serve import loopback
+from specray.serve import loopback, proxy
 from specray.serve.app import bind, resolve_for_serving
-from specray.serve.local import local_ray
+from specray.serve.local import local_ray, starting
 from specray.serve.ports import address
+from specray.serve.tls import load_certificate
 
 _APP_NAME = "specray"
 _SERVICERS = ["specray.serve.proxy.add_servicers"]
@@ -28,11 +29,15 @@ _SERVICERS = ["specray.serve.proxy.add_servicers"]
 @contextlib.contextmanager
 def launch(config: CommandConfig, report: Callable[[str], None]) -> Iterator[None]:
     """The server answers for as long as the block runs."""
+    load_certificate(config.ssl_certfile, config.ssl_keyfile)
     options = {
         "logging_level": logging.ERROR,
         "runtime_env": {
             "worker_process_setup_hook": loopback.HOOK,
-            "env_vars": {loopback.PUBLIC_ADDRESS: address(config.host, config.grpc_port)},
+            "env_vars": {
+                loopback.PUBLIC_ADDRESS: address(config.host, config.grpc_port),
+                proxy.PREPARE_VARIABLE: proxy.PREPARE,
+            },
         },
     }
     with contextlib.ExitStack() as stack:
@@ -75,16 +80,20 @@ def _joined_ray(ray_address: str, **options: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _deployed(application: serve.Application, config: CommandConfig) -> Iterator[None]:
     logging.getLogger("ray.serve").disabled = True  # this process's commentary; replicas have logs
+    certfile, keyfile = load_certificate(config.ssl_certfile, config.ssl_keyfile) or (None, None)
     try:
-        serve.start(
-            http_options=HTTPOptions(host=config.host, port=config.port),
-            grpc_options=gRPCOptions(port=config.grpc_port, grpc_servicer_functions=_SERVICERS),
-            logging_config={"log_level": "WARNING", "enable_access_log": False},
-        )
-        try:
-            serve.run(application, name=_APP_NAME)
-        except RuntimeError as error:
-            raise _explain(error) from None
+        with starting("Ray Serve"):
+            serve.start(
+                http_options=HTTPOptions(
+                    host=config.host, port=config.port, ssl_certfile=certfile, ssl_keyfile=keyfile
+                ),
+                grpc_options=gRPCOptions(port=config.grpc_port, grpc_servicer_functions=_SERVICERS),
+                logging_config={"log_level": "WARNING", "enable_access_log": False},
+            )
+            try:
+                serve.run(application, name=_APP_NAME)
+            except RuntimeError as error:
+                raise _explain(error) from None
         yield
     finally:
         if config.ray_address:  # a local Ray ends as a whole, which waits for no request
@@ -95,7 +104,8 @@ def _deployed(application: serve.Application, config: CommandConfig) -> Iterator
 
 def _explain(error: RuntimeError) -> SpecrayError:
     """`serve.run` leaves out why a constructor failed; the deployment's status has it."""
-    deployments = serve.status().applications[_APP_NAME].deployments.values()
+    application = serve.status().applications.get(_APP_NAME)
+    deployments = application.deployments.values() if application else []
     messages = "\n".join(deployment.message for deployment in deployments)
     if causes := re.findall(rf"{ConfigError.__name__}: (.+)", messages):
         return ConfigError(causes[-1])

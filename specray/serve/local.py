@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from specray.errors import ConfigError, SpecrayError
 from specray.serve import loopback, ray_compat
 
 _PRIVACY = {
@@ -34,6 +36,12 @@ _TUNING = {
     "RAY_enable_metrics_collection": "0",  # nothing could scrape them
     "RAY_enable_worker_prestart": "0",
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other program starves the ranks
+    # A busy machine needs longer to start than Ray allows.
+    "RAY_gcs_server_port_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "180000",
+    "RAY_worker_register_timeout_seconds": "180",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }
 
 
@@ -49,11 +57,30 @@ def local_environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
+def starting(part: str) -> Iterator[None]:
+    """Turns a failed start into a message. Ray's timeouts have many types, even `Exception`."""
+    try:
+        yield
+    except SpecrayError:
+        raise
+    except Exception as error:
+        if causes := re.findall(rf"{ConfigError.__name__}: (.+)", str(error)):  # from an actor
+            raise ConfigError(causes[-1]) from None
+        # The text of a remote error is a traceback, which ends with the cause.
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise SpecrayError(
+            f"{part} did not start: {cause.rstrip('.')}. On a busy machine, try again when it has "
+            "less to do. Ray's logs are in ray/session_latest/logs, in the temporary folder"
+        ) from None
+
+
+@contextlib.contextmanager
 def local_ray(**options: Any) -> Iterator[None]:
     import ray
 
     try:
-        ray_compat.init_local(**options)
+        with starting("Ray"):
+            ray_compat.init_local(**options)
         yield
     finally:
         children = psutil.Process().children(recursive=True)

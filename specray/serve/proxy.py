@@ -1,15 +1,148 @@
-"""What runs inside Serve's proxy: the gRPC services, and a repair of its cancellation."""
+"""What runs inside Serve's proxy: the gRPC services, their TLS, and the limits on what comes in."""
 
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
 from typing import Any
 
+import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from specray.api.limits import MAX_BODY_BYTES, check_size
 from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
-from specray.serve.ray_compat import cancel_abandoned_streams
+from specray.errors import ConfigError, OverloadedError, TooLargeError
+from specray.serve import ray_compat
+from specray.serve.admission import SPARE_REQUESTS, Admission
+from specray.serve.tls import load_certificate
+
+PREPARE_VARIABLE, PREPARE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", f"{__name__}.prepare"
+# gRPC refuses a larger message unread, but in its own words. One below this gets ours.
+MAX_MESSAGE_BYTES = 2 * MAX_BODY_BYTES
+
+_LIMITED_METHODS = {
+    f"/specray.v1.Inference/{name}"
+    for name in ("Generate", "GenerateStream", "Tokenize", "Detokenize")
+}
+_admissions: dict[str, Admission] = {}  # by the application's name
+
+
+@functools.cache
+def prepare() -> None:
+    """Serve calls this before the proxy opens a port. gRPC takes the certificate of HTTP."""
+    certificate = load_certificate(*ray_compat.http_tls_files())
+    credentials = certificate.grpc_credentials() if certificate else None
+    ray_compat.configure_grpc_proxy(MAX_MESSAGE_BYTES, credentials)
 
 
 def add_servicers(servicer: Any, server: Any) -> None:
-    """For Serve's `grpc_servicer_functions`."""
+    """For Serve's `grpc_servicer_functions`. It runs before the gRPC server starts."""
+    if not prepare.cache_info().currsize and any(ray_compat.http_tls_files()):
+        raise ConfigError(
+            f"HTTP has TLS, but gRPC would have none: set {PREPARE_VARIABLE} to {PREPARE} in "
+            "controller_options, as docs/deploy.md shows"
+        )
+    ray_compat.cancel_abandoned_streams()
+    ray_compat.wrap_http_requests(guard_http)
+    ray_compat.wrap_grpc_calls(server, guard_grpc)
     add_InferenceServicer_to_server(servicer, server)
     add_HealthServicer_to_server(servicer, server)
-    cancel_abandoned_streams()
+
+
+async def guard_http(
+    handle: Any, path: str, forward: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """`handle` is that of the application which has the request, and `path` lies within it."""
+    if not (limit := _find_limit(handle)):
+        return await forward(scope, receive, send)
+    admission, receive = _find_admission(handle), _cut_off(receive)
+    # Only the Gateway knows which origins may read a reply, so it alone answers a browser's page.
+    is_from_page = "origin" in Headers(scope=scope)
+    if (scope["method"], path) == ("GET", "/health") and not is_from_page:
+        ready = await admission.is_ready()
+        return await JSONResponse({"ready": ready}, 200 if ready else 503)(scope, receive, send)
+    if scope["method"] != "POST" or is_from_page:
+        return await forward(scope, receive, send)
+    try:
+        async with admission.admit(limit) as note_reply:
+
+            async def send_reply(message: Message) -> None:
+                note_reply()
+                await send(message)
+
+            await forward(scope, receive, send_reply)
+    except OverloadedError as error:
+        admission.count_refusal(error)
+        await _refusal(error, path)(scope, receive, send)
+
+
+async def guard_grpc(
+    handle: Any,
+    method: str,
+    forward: Callable[[], AsyncIterator[bytes]],
+    request: Any,
+    context: grpc.aio.ServicerContext[Any, Any],
+) -> AsyncIterator[bytes]:
+    if method not in _LIMITED_METHODS or not (limit := _find_limit(handle)):
+        async with aclosing(forward()) as replies:
+            async for reply in replies:
+                yield reply
+        return
+    admission = _find_admission(handle)
+    try:
+        check_size(request.ByteSize())  # forwarding would copy it several times
+        async with admission.admit(limit) as note_reply, aclosing(forward()) as replies:
+            async for reply in replies:
+                note_reply()
+                yield reply
+    except (OverloadedError, TooLargeError) as error:
+        admission.count_refusal(error)
+        context.set_code(grpc.StatusCode[error.grpc_code])
+        context.set_details(error.brief)
+
+
+def _find_limit(handle: Any) -> int:
+    """0 for another application than specray's, which the same proxy may serve."""
+    if handle is None or handle.deployment_name != "Gateway":
+        return 0
+    return max(0, ray_compat.max_ongoing_requests(handle) - SPARE_REQUESTS)
+
+
+def _find_admission(handle: Any) -> Admission:
+    async def call(method: str, *arguments: object) -> Any:
+        return await handle.options(method_name=method, stream=False).remote(*arguments)
+
+    if handle.app_name not in _admissions:
+        _admissions[handle.app_name] = Admission(call)
+    return _admissions[handle.app_name]
+
+
+def _cut_off(receive: Receive) -> Receive:
+    """Drops what follows the first part beyond the limit, on which the Gateway refuses the body.
+
+    The proxy reads ahead of the Gateway without bound, and would keep all of it.
+    """
+    num_bytes = 0
+
+    async def receive_within_limit() -> Message:
+        nonlocal num_bytes
+        message = await receive()
+        while num_bytes > MAX_BODY_BYTES and message["type"] == "http.request":
+            message = await receive()
+        num_bytes += len(message.get("body", b""))
+        return message
+
+    return receive_within_limit
+
+
+def _refusal(error: OverloadedError, path: str) -> JSONResponse:
+    """As the Gateway writes it. Importing its dialects would load torch into the proxy."""
+    body: dict[str, Any]
+    if path.startswith("/v1/messages"):
+        body = {"type": "error", "error": {"type": "rate_limit_error", "message": error.brief}}
+    else:
+        details = {"type": "invalid_request_error", "param": None, "code": error.code}
+        body = {"error": {"message": error.brief, **details}}
+    return JSONResponse(body, error.http_status, {"Retry-After": "1"})

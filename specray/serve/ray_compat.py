@@ -6,7 +6,7 @@ sets that environment, imports this module first.
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 CHECKED_RAY_VERSION = "2.61"  # pyproject.toml allows no other
@@ -82,3 +82,89 @@ def cancel_abandoned_streams() -> None:
             call.add_done_callback(lambda _: generator._done or response.cancel())
 
     ProxyResponseGenerator.__init__ = initialize_and_watch  # type: ignore[method-assign,assignment]
+
+
+def http_tls_files() -> tuple[str | None, str | None]:
+    """The certificate's file and the key's, in the `http_options` of the Serve that is running."""
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return client.http_config.ssl_certfile, client.http_config.ssl_keyfile
+
+
+def configure_grpc_proxy(max_request_bytes: int, credentials: Any) -> None:
+    """For a proxy that has yet to make its gRPC server. Without credentials, it has no TLS.
+
+    Serve's one setting for the size of a message would also bound the replies.
+    """
+    from ray.serve._private import default_impl, grpc_util
+
+    options = dict(grpc_util.DEFAULT_GRPC_SERVER_OPTIONS)
+    options["grpc.max_receive_message_length"] = max_request_bytes
+    grpc_util.DEFAULT_GRPC_SERVER_OPTIONS = list(options.items())
+
+    def add_secure_address(grpc_server: Any, server_address: str) -> None:
+        grpc_server.add_secure_port(server_address, credentials)
+
+    if credentials:
+        assert default_impl.add_grpc_address is not None  # raises if Ray has renamed it
+        default_impl.add_grpc_address = add_secure_address
+
+
+def max_ongoing_requests(handle: Any) -> int:
+    """That option of the handle's deployment, or 0 until the controller has sent it."""
+    config = handle._router._asyncio_router._metrics_manager._deployment_config
+    return config.max_ongoing_requests if config else 0
+
+
+@functools.cache
+def wrap_http_requests(guard: Callable[..., Awaitable[None]]) -> None:
+    """Has the proxy call `guard(handle, path, forward, scope, receive, send)` for each request."""
+    from ray.serve._private.proxy import HTTPProxy
+
+    forward = HTTPProxy.__call__
+
+    async def call(proxy: Any, scope: Any, receive: Any, send: Any) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        route = proxy.proxy_router.match_route(path) if scope["type"] == "http" else None
+        prefix, handle, _ = route or ("", None, None)
+        path = path.removeprefix(prefix.rstrip("/"))
+        await guard(handle, path, functools.partial(forward, proxy), scope, receive, send)
+
+    HTTPProxy.__call__ = call  # type: ignore[method-assign,assignment]
+
+
+def wrap_grpc_calls(server: Any, guard: Callable[..., AsyncIterator[bytes]]) -> None:
+    """Has services added later reply with `guard(handle, method, forward, request, context)`.
+
+    A unary call is a stream of at most one reply, to `guard` and from `forward()`.
+    """
+    from ray.serve._private.proxy_request_response import gRPCStreamingType
+
+    make_handler = server.service_handler_factory
+    router = make_handler.__self__.proxy_router
+
+    def make_guarded_handler(service_method: str, streaming_type: Any) -> Any:
+        handler = make_handler(service_method, streaming_type)
+
+        def guarded(forward: Any, request: Any, context: Any) -> AsyncIterator[bytes]:
+            application = dict(context.invocation_metadata()).get("application", "")
+            _, handle, _ = router.get_handle_for_endpoint(application) or ("", None, None)
+            return guard(handle, service_method, forward, request, context)
+
+        async def unary_unary(request: Any, context: Any) -> bytes:
+            async def forward() -> AsyncIterator[bytes]:
+                yield await handler(request, context)
+
+            return b"".join([reply async for reply in guarded(forward, request, context)])
+
+        async def unary_stream(request: Any, context: Any) -> AsyncIterator[bytes]:
+            async for reply in guarded(lambda: handler(request, context), request, context):
+                yield reply
+
+        return {
+            gRPCStreamingType.UNARY_UNARY: unary_unary,
+            gRPCStreamingType.UNARY_STREAM: unary_stream,
+        }.get(streaming_type, handler)
+
+    server.service_handler_factory = make_guarded_handler

@@ -4,6 +4,8 @@ import contextlib
 import json
 import socket
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -186,3 +188,37 @@ def test_messages_of_more_than_4_mib_pass_between_the_servers_processes(server, 
     assert reply.json()["usage"]["completion_tokens"] == 32 * 400
     assert len(reply.content) > 4 << 20
     assert client.generate("a", SHORT, prediction="a" * (5 << 20))
+
+
+@pytest.mark.parametrize(("mebibytes", "named"), [(17, "16 MiB"), (40, "larger than max")])
+@pytest.mark.ray
+def test_an_oversized_grpc_message_is_an_invalid_request(client, mebibytes, named):
+    with pytest.raises(InvalidRequestError, match=named):
+        client.generate("a" * (mebibytes << 20))
+
+
+@pytest.mark.ray
+def test_the_excess_of_a_burst_is_refused_without_the_gateway(server):
+    def ask():
+        return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
+
+    children = server.process.children(recursive=True)
+    (gateway,) = (each for each in children if "Gateway" in "".join(each.cmdline()[:1]))
+    limit, excess, before = MAX_NUM_SEQS + MAX_QUEUED, 10, server.metrics(code="queue_full")
+    assert server.http.get("/health").is_success
+    with ThreadPoolExecutor(limit + excess) as pool:
+        with server.paused(gateway.pid):
+            calls = [pool.submit(ask) for _ in range(limit + excess)]
+            wait_for(lambda: sum(call.done() for call in calls) == excess, 30, "the refusals")
+            assert "ready" in server.http.get("/health").json()
+            with Client(server.grpc_address, api_key=KEY) as client:
+                with pytest.raises(OverloadedError, match="RESOURCE_EXHAUSTED: the queue is full"):
+                    client.generate("a", SHORT)
+                with pytest.raises(OverloadedError):
+                    list(client.stream("a", SHORT))
+        assert Counter(call.result().status_code for call in calls) == {200: limit, 429: excess}
+
+    def counted():
+        return (server.metrics(code="queue_full") - before)["request_errors_total"]
+
+    wait_for(lambda: counted() == excess + 2, 30, "the count of refusals")

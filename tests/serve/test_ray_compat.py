@@ -17,14 +17,21 @@ from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import ray_constants
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray.serve._private.common import DeploymentID
-from ray.serve._private.proxy import ProxyActor
+from ray.serve import context as serve_context
+from ray.serve._private import constants, default_impl, grpc_util, router
+from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.common import DeploymentID, EndpointInfo
+from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.proxy import HTTPProxy, ProxyActor, gRPCProxy
 from ray.serve._private.proxy_response_generator import ProxyResponseGenerator
+from ray.serve._private.proxy_router import ProxyRouter
 from ray.serve._private.replica_result import ReplicaResult
-from ray.serve.handle import DeploymentBroadcastResponse
+from ray.serve.config import HTTPOptions, gRPCOptions
+from ray.serve.handle import DeploymentBroadcastResponse, DeploymentHandle
 
 from cluster.local import NODE_OPTIONS
-from specray.serve import ray_compat
+from specray.errors import ConfigError, SpecrayError
+from specray.serve import local, proxy, ray_compat
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,7 +42,7 @@ def test_this_is_the_ray_that_was_checked():
 
 def test_no_other_file_uses_a_private_name_or_a_mock():
     private = r"\b(ray|grpc)(\.\w+)*\._|ray\.scripts|__internal_head__|__RAY_|unittest"
-    private += r"|_fetch_replica_results|\b_node_ip_address"
+    private += r"|_fetch_replica_results|\b_node_ip_address|_get_global_client|_asyncio_router"
     sources = [*ROOT.glob("specray/**/*.py"), *ROOT.glob("cluster/*.py")]
     found = [path.name for path in sources if re.search(private, path.read_text())]
     assert [name for name in found if "_pb2" not in name] == ["ray_compat.py"]
@@ -50,8 +57,8 @@ def test_the_constants_are_rays():
     assert ray_compat.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME
     assert ray_compat.SETUP_HOOK_VARIABLE == ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
     assert {"start", "drain-node"} <= import_module(ray_compat.CLI_MODULE).cli.commands.keys()
-    replica, proxy = ray_compat.SERVE_ACTOR_CLASSES
-    assert ProxyActor.__ray_metadata__.class_name == proxy
+    replica, proxy_class = ray_compat.SERVE_ACTOR_CLASSES
+    assert ProxyActor.__ray_metadata__.class_name == proxy_class
     assert DeploymentID("Router", "app").to_replica_actor_class_name().startswith(replica)
 
 
@@ -114,3 +121,111 @@ def test_the_end_of_a_proxys_call_cancels_an_unfinished_response(finished):
 
     asyncio.run(call())
     assert cancelled == ([] if finished else [True])
+
+
+def test_ray_reads_every_variable_that_specray_sets():
+    folder = Path(ray.__file__).parent
+    files = ["core/src/ray/raylet/raylet", "_private/node.py", "serve/_private/constants.py"]
+    contents = b"".join((folder / name).read_bytes() for name in files)
+    names = [name for name in local._TUNING if name.startswith("RAY_")]
+    assert [name for name in names if name.encode() not in contents] == []
+    assert hasattr(constants, proxy.PREPARE_VARIABLE)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "message"),
+    [
+        (Exception("The current node timed out."), SpecrayError, "node timed out. On a busy"),
+        (TimeoutError(), SpecrayError, "^Ray did not start: TimeoutError"),
+        (RuntimeError("Traceback:\n  x\nOSError: full\n"), SpecrayError, "start: OSError: full"),
+        (RuntimeError("Traceback:\nConfigError: no key"), ConfigError, "^no key$"),
+    ],
+)
+def test_a_start_that_fails_or_times_out_gives_a_message(monkeypatch, error, kind, message):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(ray, "init", fail)
+    monkeypatch.setattr(local.psutil.Process, "children", lambda *_, **__: [])  # those of others
+    with pytest.raises(kind, match=message), local.local_ray():
+        pass
+
+
+def test_the_tls_files_are_those_of_serves_client(monkeypatch):
+    client = ServeControllerClient.__new__(ServeControllerClient)
+    client._http_config = HTTPOptions(ssl_keyfile="key", ssl_certfile="cert")
+    monkeypatch.setattr(serve_context, "_get_global_client", lambda: client)
+    assert ray_compat.http_tls_files() == ("cert", "key")
+
+
+def test_the_grpc_proxy_takes_the_credentials_and_a_limit_on_requests_alone(monkeypatch):
+    for module, name in [
+        (grpc_util, "DEFAULT_GRPC_SERVER_OPTIONS"),
+        (default_impl, "add_grpc_address"),
+    ]:
+        monkeypatch.setattr(module, name, getattr(module, name))  # to have it restored
+    seen = {}
+
+    def bind(server, address, credentials=None):
+        raise InterruptedError(credentials)  # before any port is open
+
+    monkeypatch.setattr(Server, "__init__", lambda _, options, **__: seen.update(options))
+    monkeypatch.setattr(Server, "add_secure_port", bind)
+    monkeypatch.setattr(Server, "add_insecure_port", bind)
+    ray_compat.configure_grpc_proxy(1000, "credentials")
+    with pytest.raises(InterruptedError, match="credentials"):
+        asyncio.run(grpc_util.start_grpc_server(None, gRPCOptions(), event_loop=None))
+    assert seen["grpc.max_receive_message_length"] == 1000
+    assert seen["grpc.max_send_message_length"] == 2**31 - 1
+
+
+def test_a_handle_knows_its_deployments_max_ongoing_requests():
+    assert "_router" in inspect.getsource(DeploymentHandle)
+    for kind in (router.CurrentLoopRouter, router.SingletonThreadRouter):
+        assert "self._asyncio_router = " in inspect.getsource(kind)
+    assert "self._metrics_manager.update_deployment_config(" in inspect.getsource(router)
+    manager = SimpleNamespace(_shutdown=False, _deployment_config=None)
+    inner = SimpleNamespace(_metrics_manager=manager)
+    handle = SimpleNamespace(_router=SimpleNamespace(_asyncio_router=inner))
+    assert ray_compat.max_ongoing_requests(handle) == 0
+    manager.autoscaling_config, manager.metrics_pusher = None, SimpleNamespace(stop_tasks=list)
+    config = DeploymentConfig(max_ongoing_requests=7)
+    router.RouterMetricsManager.update_deployment_config(manager, config, 1)
+    assert ray_compat.max_ongoing_requests(handle) == 7
+
+
+def make_proxy(kind):
+    """With one application, under /llm. Its handle is its name."""
+    made = kind.__new__(kind)
+    made.proxy_router = ProxyRouter(lambda deployment, _: deployment.app_name)
+    made.proxy_router.update_routes({DeploymentID("Gateway", "app"): EndpointInfo("/llm")})
+    return made
+
+
+def test_each_http_request_passes_the_guard(monkeypatch):
+    monkeypatch.setattr(HTTPProxy, "__call__", HTTPProxy.__call__)  # to have it restored
+    seen = []
+
+    async def guard(handle, path, *_):
+        seen.append((handle, path))
+
+    ray_compat.wrap_http_requests(guard)
+    for path in ("/root/llm/health", "/root/other"):
+        scope = {"type": "http", "path": path, "root_path": "/root"}
+        asyncio.run(make_proxy(HTTPProxy)(scope, None, None))
+    assert seen == [("app", "/health"), (None, "/other")]
+
+
+def test_each_grpc_call_passes_the_guard():
+    async def guard(handle, method, forward, request, context):
+        yield f"{handle} {method} {request}".encode()
+
+    async def call():
+        server = grpc_util.gRPCGenericServer(make_proxy(gRPCProxy).service_handler_factory)
+        ray_compat.wrap_grpc_calls(server, guard)
+        handlers = server._override_method_handler("m", grpc.unary_unary_rpc_method_handler(None))
+        context = SimpleNamespace(invocation_metadata=tuple)
+        stream = handlers.unary_stream("b", context)
+        return await handlers.unary_unary("a", context), [reply async for reply in stream]
+
+    assert asyncio.run(call()) == (b"app m a", [b"app m b"])

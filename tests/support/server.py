@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -33,6 +34,7 @@ class Service:
     """What any running server shows of itself."""
 
     url, key = "", None
+    ca_file = None  # signed the certificate of a server that has TLS
 
     @property
     def metadata(self):
@@ -44,8 +46,9 @@ class Service:
         """Sends the key. It keeps no connection open, since a server may close an idle one."""
         limits = httpx.Limits(max_keepalive_connections=0)
         options = {"headers": self.metadata, "timeout": 120, "limits": limits}
-        # There is no TLS, and loading the certificates would take longer than most requests.
-        return httpx.Client(base_url=self.url, verify=False, **options)
+        # Without TLS, loading the certificates would take longer than most requests.
+        verify = ssl.create_default_context(cafile=self.ca_file) if self.ca_file else False
+        return httpx.Client(base_url=self.url, verify=verify, **options)
 
     @contextlib.contextmanager
     def paused(self, pid):
@@ -90,11 +93,18 @@ class Server(Service):
     """Every Python process under it is kept from the network, and has an empty home."""
 
     def __init__(
-        self, folder, *arguments, command=(sys.executable, "-m", "specray"), path=(), key=None
+        self,
+        folder,
+        *arguments,
+        command=(sys.executable, "-m", "specray"),
+        path=(),
+        key=None,
+        ca_file=None,
     ):
-        self.key = key
+        self.key, self.ca_file = key, ca_file
         port, grpc_port = free_ports(2)
-        self.url, self.grpc_address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
+        self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{port}"
+        self.grpc_address = f"127.0.0.1:{grpc_port}"
         self.log, self.outbound, self.home = folder / "log", folder / "outbound", folder / "home"
         self.home.mkdir()
         self.outbound.touch()
