@@ -1,9 +1,9 @@
-"""Reads a sample of prompts from JSON Lines, JSON, CSV or plain text, however it was saved."""
+"""Reads a sample of prompts from JSON Lines, JSON, CSV or plain text."""
 
-import codecs
 import csv
 import io
 import json
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,7 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bs4 import UnicodeDammit
+
 from specray.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_TASK = "all"
 _PROMPT_KEYS = (
@@ -25,19 +29,19 @@ _PROMPT_KEYS = (
     "text",
 )
 _TASK_KEYS = ("task", "category")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "developer": "system"}
-_DELIMITERS = ",;\t|"
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "function_call"),
+    "tool": ("tool", "function", "observation"),
+}
+_DELIMITERS = "\t;|,"  # the comma is last, since a heading may well hold one
 
 
 class Sample(NamedTuple):
     line: int
     task: str
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
 
 
 def read_prompts(path: Path) -> list[Sample]:
@@ -77,16 +81,36 @@ def pick(samples: Sequence[Sample], per_task: int) -> Iterator[Sample]:
 def _read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
-        encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")  # what Excel writes in the West
-    except (OSError, UnicodeDecodeError) as error:
+    except OSError as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
+    # It goes by the byte order mark, or else takes the first of these that fits. Statistical
+    # detectors misread short Western texts.
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+    text = re.sub(r"\r\n?", "\n", decoded.unicode_markup or "")
     if "\0" in text:
         raise ConfigError(f"{path} is not text; save it as JSON Lines or CSV, in UTF-8")
-    return re.sub(r"\r\n?", "\n", text)
+    if text and not str(decoded.original_encoding).startswith("utf"):
+        _report_not_unicode(path, raw, decoded.original_encoding)
+    return text
+
+
+def _report_not_unicode(path: Path, raw: bytes, encoding: str | None) -> None:
+    """Almost any bytes pass for Windows-1252, so only the user can tell whether they are."""
+    lines = {n: line for n, line in enumerate(raw.splitlines(), 1) if not line.isascii()}
+    not_utf8 = [n for n, line in lines.items() if line.decode(errors="ignore").encode() != line]
+    first = min(not_utf8, default=1)
+    fault = f"{path}, line {first}: not UTF-8"
+    if len(not_utf8) < len(lines):
+        raise ConfigError(f"{fault}, though other lines are; save all of it in UTF-8")
+    if encoding != "windows-1252":
+        raise ConfigError(f"{fault}, UTF-16 or Windows-1252; save the file in UTF-8")
+    words = [word.decode(encoding) for word in lines[first].split() if not word.isascii()]
+    logger.warning(
+        "%s. The file is read as Windows-1252, which gives %.60r there. If that is wrong, its "
+        "encoding cannot be read: save it in UTF-8.",
+        fault,
+        " ".join(words),
+    )
 
 
 def _json_rows(text: str) -> Iterator[tuple[int, Any]]:
@@ -119,9 +143,14 @@ def _is_json(text: str) -> bool:
 
 def _csv_rows(text: str) -> Iterator[tuple[int, Any]]:
     lines = text.split("\n")
-    first, delimiter, header = _find_header(lines)
+    first, sniffer = _find_header(lines), csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    # Only the header is sniffed, since prompts hold every separator. The added comma is for a
+    # header of one column.
+    delimiter = sniffer.sniff(lines[first] + ",", _DELIMITERS).delimiter
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    body = io.StringIO("\n".join(lines[first + 1 :]))
+    headings = next(csv.reader([lines[first]], delimiter=delimiter, skipinitialspace=True))
+    header, body = list(map(_key, headings)), io.StringIO("\n".join(lines[first + 1 :]))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = first + 2 + reader.line_num
@@ -140,15 +169,11 @@ def _csv_rows(text: str) -> Iterator[tuple[int, Any]]:
             yield line, dict(zip(header, cells, strict=False))
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str]) -> int:
     """The first row that names a prompt column. A title may stand above it."""
     for index, line in enumerate(lines[:20]):
-        for delimiter in _DELIMITERS:
-            cells = next(
-                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
-            if set(header := list(map(_key, cells))) & set(_PROMPT_KEYS):
-                return index, delimiter, header
+        if any(_key(cell) in _PROMPT_KEYS for cell in re.split(f'["{_DELIMITERS}]', line)):
+            return index
     raise ConfigError(f"line 1: no column is headed {', '.join(_PROMPT_KEYS[3:])} or messages")
 
 
@@ -174,8 +199,8 @@ def _sample(line: int, row: Any) -> Sample:
     return Sample(line, _key(str(task)) or DEFAULT_TASK, _messages(prompt))
 
 
-def _messages(prompt: Any) -> list[dict[str, str]]:
-    """The conversation up to its last question."""
+def _messages(prompt: Any) -> list[dict[str, Any]]:
+    """The conversation up to the last thing that the model answers: a question or a result."""
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str):
         prompt = prompt[0]  # Spec-Bench's later turns follow answers that the file lacks
     if isinstance(prompt, str):
@@ -183,21 +208,24 @@ def _messages(prompt: Any) -> list[dict[str, str]]:
     if not isinstance(prompt, list) or not all(isinstance(each, Mapping) for each in prompt):
         raise ValueError("a prompt must be text, or a list of messages")
     messages = [_message({_key(name): value for name, value in each.items()}) for each in prompt]
-    while messages and messages[-1]["role"] != "user":
+    while messages and messages[-1]["role"] not in ("user", "tool"):
         messages.pop()
-    if not messages or not messages[-1]["content"]:
+    if not messages or (messages[-1]["role"] == "user" and not messages[-1]["content"]):
         raise ValueError("the user says nothing")
     return messages
 
 
-def _message(fields: dict[str, Any]) -> dict[str, str]:
-    role = _key(str(fields.get("role") or fields.get("from")))
+def _message(fields: dict[str, Any]) -> dict[str, Any]:
+    given = _key(str(fields.get("role") or fields.get("from")))
+    role = next((role for role, names in _ROLES.items() if given in names), None)
+    if role is None:
+        raise ValueError(f"the role {given!r} is not one of {', '.join(_ROLES)}")
     content = fields.get("content") or fields.get("value") or ""
     if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
-        content = "".join(str(part["text"]) for part in content)
+        content = "\n".join(str(part["text"]) for part in content)  # as the API joins them
+    if role == "tool" and not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False)
     if not isinstance(content, str):
         raise ValueError("a message's content must be text")
-    role = _ROLES.get(role, role)
-    if role not in ("system", "user", "assistant"):
-        raise ValueError(f"the role {role!r} is not one of system, user and assistant")
-    return {"role": role, "content": content.strip()}
+    kept = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if fields.get(key)}
+    return {"role": role, "content": content.strip(), **kept}

@@ -1,7 +1,10 @@
+import csv
+import io
 import json
 
 import pytest
 
+from specray.api.messages import ChatMessage
 from specray.errors import ConfigError
 from specray.prompts import read_prompts
 
@@ -80,9 +83,67 @@ def test_plain_text_is_a_prompt_a_line(tmp_path):
         ("a.csv", "task,prompt\nqa,", "line 2: no prompt"),
         ("a.csv", "a,b\n1,2", "no column is headed prompt"),
         ("a.txt", "\n\n", "holds no prompts"),
+        ("a.txt", "", "holds no prompts"),
         ("a.xlsx", "PK\x03\x04\0\0", "is not text"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, name, text, named):
     with pytest.raises(ConfigError, match=named):
         read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    "header",
+    [["prompt"], ["task", "prompt"], ["Prompt", "cost, in cents"], ["user's id", "text", "it's"]],
+)
+def test_a_prompt_may_hold_every_separator(tmp_path, delimiter, quoting, header):
+    delimiter = delimiter if len(header) > 1 else ","
+    prompts, table = ["a; b; c", "'d'|'e'\t'f'", 'g, "h"\ni'], io.StringIO()
+    rows = [
+        [text if name.lower() in ("prompt", "text") else "x" for name in header] for text in prompts
+    ]
+    csv.writer(table, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
+    assert [text for _, text in brief(read(tmp_path, "a.csv", table.getvalue()))] == prompts
+
+
+@pytest.mark.parametrize("text", ["£5", "a naïve one", "Hyvää päivää, äiti", "„groß“ ½ × ¾"])  # noqa: RUF001
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
+def test_a_short_text_is_read_right_and_only_windows_1252_is_remarked_on(
+    tmp_path, caplog, text, encoding
+):
+    assert brief(read(tmp_path, "a.txt", text, encoding)) == [("all", text)]
+    assert len(caplog.records) == (encoding == "cp1252")
+
+
+def test_one_row_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Où est-il ?\nWhy?\n".encode() + "café\n".encode("cp1252"))
+    with pytest.raises(ConfigError, match="line 3: not UTF-8, though other lines are"):
+        read_prompts(tmp_path / "a.txt")
+
+
+def test_another_code_page_is_never_misread_in_silence(tmp_path, caplog):
+    read(tmp_path, "a.txt", "Why?\nSay почему", "cp1251")
+    assert "line 2: not UTF-8" in caplog.text
+    assert "Windows-1252, which gives 'ïî÷åìó' there" in caplog.text
+    with pytest.raises(ConfigError, match="line 1: not UTF-8, UTF-16 or Windows-1252"):
+        read(tmp_path, "a.txt", "空は、なぜ青いのですか。", "shift_jis")
+
+
+def test_text_parts_are_joined_as_the_api_joins_them(tmp_path):
+    message = {"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}
+    (sample,) = read(tmp_path, "a.jsonl", json.dumps({"messages": [message]}))
+    assert sample.messages[0]["content"] == ChatMessage(**message).content == "a\nb"
+
+
+def test_calls_and_their_results_stay_in_the_conversation(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": '{"sky": "blue"}', "tool_call_id": "1"},
+    ]
+    saved = [*messages[:2], messages[2] | {"content": {"sky": "blue"}}]
+    row = {"messages": [*saved, {"role": "assistant", "content": "Fine."}]}
+    assert read(tmp_path, "a.jsonl", json.dumps(row))[0].messages == messages
