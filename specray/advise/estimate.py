@@ -1,6 +1,7 @@
 """From a trial and the cost curves to a speed-up, for any draft length and concurrency."""
 
 import math
+from itertools import takewhile
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from specray.advise.trial import TRIAL_LEN, Trial
 from specray.speculation.costs import Costs
 
 CONCURRENCIES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_PAYS = 1.05
+LEAST_SPEED_UP = 1.05  # that counts as paying
 
 
 class Estimate(NamedTuple):
@@ -25,6 +26,11 @@ class Estimate(NamedTuple):
     def speed_up(self) -> float:
         return self.tokens_per_step / (self.draft_cost + self.verify_cost)
 
+    @property
+    def pays(self) -> bool:
+        """Judged on the two decimals that are printed."""
+        return round(self.speed_up, 2) >= LEAST_SPEED_UP
+
 
 class Advice(NamedTuple):
     task: str
@@ -38,10 +44,14 @@ class Advice(NamedTuple):
         return self.by_concurrency[1]
 
     @property
+    def pays_at(self) -> list[int]:
+        """Numbers of requests at once. Costs rise in steps, so there may be gaps."""
+        return [size for size, each in self.by_concurrency.items() if each.pays]
+
+    @property
     def pays_up_to(self) -> int:
-        """Requests at once; 0 if it does not pay even for one."""
-        paying = [size for size, each in self.by_concurrency.items() if each.speed_up >= _PAYS]
-        return max(paying, default=0)
+        """Requests at once, from one on and without a gap; 0 if it does not pay for one."""
+        return max(takewhile(self.pays_at.__contains__, self.by_concurrency), default=0)
 
 
 def advise(task: str, proposer: str, trial: Trial, costs: Costs) -> Advice:

@@ -12,7 +12,11 @@ class LocalPair(LLM):
     def status(self) -> dict[str, Any]:
         costs = self._engine.speculator.describe_costs()
         replica = {"proposers": list(self._proposers), "costs": costs}
-        return {"model": self._config.model, "replicas": [replica]}
+        return {
+            "model": self._config.model,
+            "speculative_model": self._config.speculative_model,
+            "replicas": [replica],
+        }
 
     def stream(
         self,
@@ -22,7 +26,3 @@ class LocalPair(LLM):
         **options: Any,
     ) -> Iterator[Completion]:
         return self._run([(prompt, sampling)], speculation, options)
-
-    @property
-    def speculative_model(self) -> str | None:
-        return self._config.speculative_model

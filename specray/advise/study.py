@@ -16,7 +16,7 @@ from specray.speculation.costs import Costs
 @dataclass(frozen=True)
 class Findings:
     model: str
-    speculative_model: str | None  # unknown for a server
+    speculative_model: str | None  # None also for a server whose /status lacks it
     vocabulary: str
     plain_step_s: float
     advice: list[Advice]
@@ -29,7 +29,6 @@ def study(
     samples: Sequence[Sample],
     sampling: SamplingParams,
     advance: Callable[[], None],
-    speculative_model: str | None = None,
     mismatch: str | None = None,
     sources: Mapping[str, str] | None = None,
 ) -> Findings:
@@ -51,7 +50,8 @@ def study(
     costs = Costs.from_description(_replica(subject)["costs"])
     advice = [advise(*key, trial, costs) for key, trial in trials.items() if trial.contexts]
     vocabulary = mismatch or ("match" if set(proposers) - {"lookup"} else "no draft model")
-    model = subject.status()["model"]
+    status = subject.status()
+    model, speculative_model = status["model"], status.get("speculative_model")
     step_s = float(costs.verify(1))
     return Findings(model, speculative_model, vocabulary, step_s, advice, skipped, sources or {})
 

@@ -6,11 +6,12 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from specray.address import parse_address
 from specray.advise import report
 from specray.advise.study import study
 from specray.api.params import SamplingParams
 from specray.cli.flags import SOURCE_FLAGS, drop_unset, with_flags
-from specray.cli.outputs import name_reports
+from specray.cli.outputs import name_reports, print_table
 from specray.client import Client
 from specray.config import EngineConfig
 from specray.errors import ConfigError, InvalidRequestError, VocabularyError
@@ -27,7 +28,7 @@ def advise(
     ] = None,
     speculative_model: Annotated[str | None, typer.Option(help="The draft model.")] = None,
     address: Annotated[
-        str | None, typer.Option(help="Ask this running server instead (gRPC).")
+        str | None, typer.Option(help="Ask this gRPC server instead; grpcs://HOST:PORT for TLS.")
     ] = None,
     per_task: Annotated[int, typer.Option(min=1, help="Prompts to try of each task.")] = 8,
     max_tokens: Annotated[int, typer.Option(min=2, help="Tokens of each answer.")] = 64,
@@ -48,27 +49,23 @@ def advise(
 
     with ExitStack() as stack:
         if address:
-            subject, mismatch = stack.enter_context(Client(address)), None
+            target, tls = parse_address(address)
+            subject, mismatch = stack.enter_context(Client(target, tls=tls)), None
         else:
-            subject, speculative_model, mismatch = _load(model, speculative_model, sources)
+            subject, mismatch = _load(model, speculative_model, sources)
         progress = stack.enter_context(Progress(console=Console(stderr=True)))
         bar = progress.add_task(f"Trying {len(samples)} prompts", total=len(samples))
         findings = study(
-            subject,
-            samples,
-            sampling,
-            lambda: progress.advance(bar),
-            speculative_model,
-            mismatch,
-            sources,
+            subject, samples, sampling, lambda: progress.advance(bar), mismatch, sources
         )
 
-    console = Console(highlight=False, markup=False, emoji=False)
     typer.echo(f"Vocabularies: {printable(findings.vocabulary)}")
     for line in findings.skipped:
-        typer.echo(f"Skipped {line}")
-    console.print(report.make_table(findings))
+        typer.echo(f"Skipped {printable(line)}")
+    print_table(report.make_table(findings))
     typer.echo(f"\nA config for `specray serve --config`:\n\n{report.format_config(findings)}")
+    if address:
+        typer.echo("`model` is the served name. Keep the server's own, and its other settings.")
     try:
         report.write_json(findings, as_json)
         report.write_chart(findings, as_chart)
@@ -77,14 +74,12 @@ def advise(
     typer.echo(f"Wrote {as_json} and {as_chart}")
 
 
-def _load(
-    model: str | None, draft: str | None, sources: dict[str, str]
-) -> tuple[Any, str | None, str | None]:
-    """The pair, its draft model, and why that cannot draft, in which case lookup is tried."""
+def _load(model: str | None, draft: str | None, sources: dict[str, str]) -> tuple[Any, str | None]:
+    """The pair, and why its draft model cannot draft, in which case lookup is tried."""
     from specray.advise.local import LocalPair
 
     try:
         pair = LocalPair(model, **sources, **({"speculative_model": draft} if draft else {}))
     except VocabularyError as error:
-        return LocalPair(model, speculative_model=None, **sources), None, f"differ: {error}"
-    return pair, pair.speculative_model, None
+        return LocalPair(model, speculative_model=None, **sources), f"differ: {error}"
+    return pair, None
