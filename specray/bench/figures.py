@@ -1,7 +1,7 @@
 """From runs to figures, and their spread over the repeats."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from specray.bench.runs import Load, Run
 
 OVERALL = "(all tasks)"
+COMPARED = ("decode_tokens_per_s", "end_to_end_tokens_per_s", "total_tokens_per_s", "first_token_s")
 
 
 class Spread(NamedTuple):
@@ -58,13 +59,36 @@ def measure(run: Run) -> dict[str, float]:
 
 
 def summarise(runs: Sequence[Run]) -> list[Row]:
+    return _make_rows(runs, measure)
+
+
+def ratios(runs: Sequence[Run]) -> list[Row]:
+    """Each other arm's figures over the first arm's.
+
+    They are divided repeat by repeat, so that a slow spell which hit both arms cancels out. A run
+    with a failed request has no ratio, since the arms then answered different prompts.
+    """
+    baseline = runs[0].arm
+    baselines = {(run.load, run.task, run.repeat): run for run in runs if run.arm == baseline}
+
+    def divide(run: Run) -> dict[str, float]:
+        other = baselines.get((run.load, run.task, run.repeat))
+        if other is None or run.errors or other.errors:
+            return {}
+        own, base = measure(run), measure(other)
+        return {name: own[name] / base[name] for name in COMPARED if name in own and name in base}
+
+    return _make_rows([run for run in runs if run.arm != baseline], divide)
+
+
+def _make_rows(runs: Sequence[Run], figures_of: Callable[[Run], dict[str, float]]) -> list[Row]:
     """A row for each task, and with several, for their geometric mean."""
     loads, tasks, arms = (
         list(dict.fromkeys(getattr(run, name) for run in runs)) for name in ("load", "task", "arm")
     )
     cells: dict[tuple[Load, str, str], list[dict[str, float]]] = defaultdict(list)  # by repeat
     for run in runs:
-        cells[run.load, run.task, run.arm].append(measure(run))
+        cells[run.load, run.task, run.arm].append(figures_of(run))
     rows = []
     for load in loads:
         for arm in arms if len(tasks) > 1 else ():

@@ -2,55 +2,73 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import httpx
 from httpx_sse import aconnect_sse
 
-from specray.api.access import KEY_VARIABLE
+from specray.address import parse_address
 from specray.api.completion import Completion
 from specray.api.params import SamplingParams, SpeculationParams
 from specray.bench.arm import Arm, Chat, Counts, Event, Totals, read
+from specray.bench.keys import hide_key, take_key
 from specray.client import AsyncClient
 from specray.errors import ConfigError, InvalidRequestError, SpecrayError
 from specray.validation import parse
 
 _TIMEOUT_S = 600  # of silence
 _PROBE = [{"role": "user", "content": "Hello"}]
-_ARM = re.compile(r"(?:([^=]+)=)?((https?|grpc)://[^\s/]+\S*)(?:\s+(.+))?", re.S)
+# An OSError comes from an SSL_CERT_FILE that cannot be read.
+_HTTP_FAULTS = httpx.HTTPError, httpx.InvalidURL, LookupError, OSError, TypeError, ValueError
+_ARM = re.compile(r"(?:([^=]+)=)?((https?|grpcs?)://[^\s/]+\S*)(?:\s+(.+))?", re.S)
+_LOGIN = re.compile(r"(?<=://)[^/]*@")  # USER:PASSWORD@
 
 
-def parse_arm(text: str) -> Arm:
+class RemoteArm(Arm):
+    def __init__(self, name: str, url: str, fields: Mapping[str, Any]) -> None:
+        self.name = name
+        self.host = urlsplit(url).hostname or ""
+        self._fields = dict(fields)
+        self.key = take_key(self._fields)
+
+
+def parse_arm(text: str) -> RemoteArm:
+    """Its errors never quote the text, which may hold a key."""
     if not (match := _ARM.fullmatch(text.strip())):
-        raise ConfigError(
-            f"--arm {text!r} is not [NAME=]URL [JSON], with http://, https:// or grpc://"
-        )
+        raise ConfigError("it is not [NAME=]URL [JSON], with http, https, grpc or grpcs")
     name, url, scheme, fields = match.groups()
     try:
         own = json.loads(fields or "{}")
     except ValueError as error:
-        raise ConfigError(f"--arm {text!r}: its request fields are no JSON: {error}") from None
+        raise ConfigError(f"its request fields are no JSON: {error}") from None
     if not isinstance(own, dict):
-        raise ConfigError(f"--arm {text!r}: its request fields must be a JSON object")
-    return (GrpcArm if scheme == "grpc" else HttpArm)(name or url, url, own)
+        raise ConfigError("its request fields must be a JSON object")
+    kind = GrpcArm if scheme.startswith("grpc") else HttpArm
+    try:
+        return kind(name or _LOGIN.sub("", url), url, own)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
-class HttpArm(Arm):
+class HttpArm(RemoteArm):
     def __init__(self, name: str, url: str, fields: Mapping[str, Any]) -> None:
-        self.name = name
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._fields = dict(fields)
+        super().__init__(name, url, fields)
+        # Errors quote the URL, so a login is kept apart from it.
+        self._url = _LOGIN.sub("", url).rstrip("/").removesuffix("/v1")
+        parts = urlsplit(url)
+        login = unquote(parts.username or ""), unquote(parts.password or "")
+        self._login = login if any(login) else None
         self._is_strict = False  # it refuses what vLLM has added to OpenAI's fields
 
     async def open(self) -> None:
-        key = self._fields.pop("api_key", None) or os.environ.get(KEY_VARIABLE)
         with self._own_errors():
             self._client = httpx.AsyncClient(
                 base_url=self._url,
-                headers={"Authorization": f"Bearer {key.strip()}"} if key else None,
+                auth=self._login,
+                headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
                 timeout=_TIMEOUT_S,
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             )
@@ -74,10 +92,14 @@ class HttpArm(Arm):
                 if source.response.is_error:
                     code, text = source.response.status_code, await source.response.aread()
                     kind = InvalidRequestError if code in (400, 422) else SpecrayError
-                    raise kind(f"status {code}: {text.decode(errors='replace')}")
+                    said = hide_key(text.decode(errors="replace"), self.key)
+                    raise kind(f"status {code}: {said}")
                 async for message in source.aiter_sse():
                     if message.data not in ("", "[DONE]"):
-                        yield _read_chunk(message.json())
+                        if "error" in (chunk := message.json()):
+                            said = hide_key(str(chunk["error"]), self.key)
+                            raise SpecrayError(f"the stream ended with {said}")
+                        yield _read_chunk(chunk)
 
     async def totals(self) -> Totals | None:
         with contextlib.suppress(SpecrayError), self._own_errors():  # only specray has them
@@ -94,13 +116,11 @@ class HttpArm(Arm):
             yield
         except SpecrayError:
             raise
-        except (httpx.HTTPError, httpx.InvalidURL, LookupError, TypeError, ValueError) as error:
+        except _HTTP_FAULTS as error:
             raise SpecrayError(f"{self._url} gave {error!r}") from None
 
 
 def _read_chunk(chunk: Mapping[str, Any]) -> Event:
-    if "error" in chunk:
-        raise SpecrayError(f"the stream ended with {chunk['error']}")
     usage, timings = chunk.get("usage") or {}, chunk.get("timings") or {}
     steps = (chunk.get("speculation") or {}).get("target_steps")
     if "draft_n_accepted" in timings:  # llama.cpp's
@@ -115,15 +135,18 @@ def _read_chunk(chunk: Mapping[str, Any]) -> Event:
     return Event(has_tokens, counts)
 
 
-class GrpcArm(Arm):
+class GrpcArm(RemoteArm):
     def __init__(self, name: str, url: str, fields: Mapping[str, Any]) -> None:
-        self.name = name
-        self._address = url.removeprefix("grpc://").rstrip("/")
-        self._fields = dict(fields)
+        super().__init__(name, url, fields)
+        self._address = parse_address(url)
 
     async def open(self) -> None:
-        own = {name: self._fields.pop(name, None) for name in ("api_key", "model")}
-        self._client = AsyncClient(self._address, **own)
+        self._client = AsyncClient(
+            self._address.target,
+            api_key=self.key or "none",  # without one, the client would send the environment's
+            model=self._fields.pop("model", None),
+            tls=self._address.tls,
+        )
 
     async def stream(self, chat: Chat, settings: Mapping[str, Any]) -> AsyncIterator[Event]:
         sampling, speculation, options = split_fields({**settings, **self._fields})

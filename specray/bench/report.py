@@ -8,8 +8,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from specray.bench.figures import OVERALL, Row, Spread, summarise
+from specray.bench.figures import COMPARED, OVERALL, Row, Spread, ratios, summarise
 from specray.bench.runs import Run
+from specray.printable import printable
 
 FORMAT_VERSION = 1
 
@@ -35,7 +36,8 @@ _CHARTED = {
 
 
 def make_tables(runs: Sequence[Run]) -> Iterator[Table]:
-    rows = summarise(runs)
+    """For each load, the figures, and with several arms their ratios."""
+    rows, compared = summarise(runs), ratios(runs)
     for load in dict.fromkeys(row.load for row in rows):
         own = [row for row in rows if row.load == load]
         names = [n for n in _COLUMNS if any(n in r.figures and r.figures[n].high for r in own)]
@@ -43,8 +45,27 @@ def make_tables(runs: Sequence[Run]) -> Iterator[Table]:
         table.title, table.caption = str(load), "Medians of the repeats, and half their range"
         for row in own:
             cells = (_format(row.figures.get(name), _COLUMNS[name][1]) for name in names)
-            table.add_row(row.task, row.arm, *cells)
+            table.add_row(printable(row.task), printable(row.arm), *cells)
         yield table
+        if own := [row for row in compared if row.load == load and row.figures]:
+            yield _make_ratio_table(own, runs[0].arm)
+
+
+def _make_ratio_table(rows: Sequence[Row], baseline: str) -> Table:
+    table = Table("task", "arm", *(_COLUMNS[name][0] for name in COMPARED), box=box.SIMPLE_HEAD)
+    table.title = f"{rows[0].load}, as a multiple of {printable(baseline)}"
+    table.caption = "Medians of the repeats' ratios, and their range"
+    for row in rows:
+        cells = (_format_ratio(row.figures.get(name)) for name in COMPARED)
+        table.add_row(printable(row.task), printable(row.arm), *cells)
+    return table
+
+
+def _format_ratio(spread: Spread | None) -> str:
+    if spread is None:
+        return ""
+    text = f"{spread.median:.2f}x"
+    return text if spread.high == spread.low else f"{text} ({spread.low:.2f}-{spread.high:.2f})"
 
 
 def _format(spread: Spread | None, factor: float) -> str:
@@ -58,7 +79,13 @@ def _format(spread: Spread | None, factor: float) -> str:
 
 
 def write_json(runs: Sequence[Run], settings: Mapping[str, Any], path: Path) -> None:
-    content = {"settings": settings, "rows": summarise(runs), "runs": runs}
+    content = {
+        "settings": settings,
+        "rows": summarise(runs),
+        "baseline": runs[0].arm,
+        "ratios": ratios(runs),
+        "runs": runs,
+    }
     path.write_text(json.dumps({"version": FORMAT_VERSION, **_plain(content)}, indent=1) + "\n")
 
 

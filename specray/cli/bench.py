@@ -10,16 +10,19 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specray.bench import report
-from specray.bench.remote import parse_arm
+from specray.bench.keys import find_shared_keys
+from specray.bench.remote import RemoteArm, parse_arm
 from specray.bench.runs import Load, Run, compare
-from specray.cli.outputs import name_reports
+from specray.cli.outputs import name_reports, print_table
 from specray.errors import ConfigError, SpecrayError
 from specray.prompts import pick, read_prompts
 
 NumberT = TypeVar("NumberT", int, float)
 
-_ARM_HELP = "[NAME=]URL [JSON]: an OpenAI or grpc:// URL, and fields for its requests. Repeatable."
-_TABLE_WIDTH = 170
+_ARM_HELP = (
+    "[NAME=]URL [JSON]: an OpenAI, grpc:// or grpcs:// URL, and fields for its requests. The field "
+    "api_key_env names a variable with its key. Repeatable; the others are compared with the first."
+)
 
 
 def bench(
@@ -35,9 +38,7 @@ def bench(
 ) -> None:
     """Measure servers, or settings, side by side."""
     as_json, as_chart = name_reports(output, prompts)
-    arms = list(map(parse_arm, arm))
-    if len({each.name for each in arms}) < len(arms):
-        raise ConfigError("--arm: two arms have the same name; give each its own, as NAME=URL")
+    arms = _parse_arms(arm)
     loads = [Load(concurrency=each) for each in _numbers("--concurrency", concurrency, int)]
     loads += [Load(rate=each) for each in _numbers("--rate", rate, float)]
     loads, tasks = loads or [Load(concurrency=1)], defaultdict(list)
@@ -53,9 +54,8 @@ def bench(
         typer.echo(f"Stopped after {len(runs)} of {total} runs.")
     if not runs:
         return
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.width = console.width if console.is_terminal else _TABLE_WIDTH
-    console.print(*report.make_tables(runs))
+    for table in report.make_tables(runs):
+        print_table(table)
     try:
         report.write_json(runs, settings, as_json)
         report.write_chart(runs, as_chart)
@@ -67,6 +67,24 @@ def bench(
         raise SpecrayError(
             f"{errors.total()} request(s) failed and are in no figure, such as {name}'s: {cause}"
         )
+
+
+def _parse_arms(texts: list[str]) -> list[RemoteArm]:
+    arms = []
+    for number, text in enumerate(texts, 1):
+        try:
+            arms.append(parse_arm(text))
+        except ConfigError as error:
+            raise ConfigError(f"--arm number {number}: {error}") from None
+    if len({each.name for each in arms}) < len(arms):
+        raise ConfigError("--arm: two arms have the same name; give each its own, as NAME=URL")
+    for hosts in find_shared_keys((each.key, each.host) for each in arms):
+        typer.echo(
+            f"Warning: one API key goes to several hosts: {', '.join(hosts)}. Give each arm its "
+            'own with {"api_key_env": "VARIABLE"}, or none with {"api_key_env": null}.',
+            err=True,
+        )
+    return arms
 
 
 async def _gather(coming: AsyncIterator[Run], runs: list[Run], total: int) -> None:

@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from specray.address import parse_address
 from specray.api.completion import Completion, join
 from specray.api.params import SamplingParams, SpeculationParams
 from specray.client import Client
@@ -17,7 +18,9 @@ _STYLES = {"target": "default", "draft": "green", "head": "green", "lookup": "cy
 
 
 def chat(
-    address: Annotated[str, typer.Option(help="The server's gRPC address.")] = "127.0.0.1:9000",
+    address: Annotated[
+        str, typer.Option(help="The server's gRPC address; grpcs://HOST:PORT for TLS.")
+    ] = "127.0.0.1:9000",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
@@ -38,8 +41,9 @@ def chat(
         import readline  # noqa: F401  (importing it gives input() line editing)
     if show_drafts:
         console.print(Text(" ").join(Text(name, style) for name, style in _STYLES.items()))
+    target, tls = parse_address(address)
     with (
-        Client(address, api_key=api_key, model=model) as client,
+        Client(target, api_key=api_key, model=model, tls=tls) as client,
         contextlib.suppress(EOFError, KeyboardInterrupt),
     ):
         while True:

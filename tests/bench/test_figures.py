@@ -6,7 +6,7 @@ import pytest
 
 from specray.bench import report
 from specray.bench.arm import RequestTiming, Totals
-from specray.bench.figures import OVERALL, measure, summarise
+from specray.bench.figures import OVERALL, measure, ratios, summarise
 from specray.bench.runs import Load, Run
 
 ALONE = Load(concurrency=1)
@@ -56,3 +56,31 @@ def test_an_interrupted_comparison_with_failures_is_still_reported(tmp_path):
     content = json.loads((tmp_path / "a.json").read_text())
     assert (content["version"], content["runs"][1]["errors"]) == (1, ["refused"])
     assert next(report.make_tables(runs)).row_count == len(content["rows"]) == 4
+
+
+def test_ratios_are_taken_repeat_by_repeat_so_that_a_slow_spell_cancels(tmp_path):
+    times = {"plain": (2, 30, 8), "fast": (1, 10, 2)}
+    runs = [make_run("x", i, times[arm][i], arm) for i in range(3) for arm in times]
+    (row,) = ratios(runs)
+    assert (row.arm, row.figures["decode_tokens_per_s"]) == ("fast", pytest.approx((3, 2, 4)))
+    _, table = report.make_tables(runs)
+    assert "plain" in table.title
+    assert list(table.columns[2].cells) == ["3.00x (2.00-4.00)"]
+    report.write_json(runs, {}, tmp_path / "a.json")
+    content = json.loads((tmp_path / "a.json").read_text())
+    assert content["baseline"] == "plain"
+    assert content["ratios"][0]["figures"]["first_token_s"] == {"median": 1, "low": 1, "high": 1}
+
+
+def test_the_overall_ratio_is_the_tasks_geometric_mean():
+    times = {("x", "a"): 2, ("x", "b"): 1, ("y", "b"): 1, ("y", "a"): 8}
+    rows = ratios([make_run(task, 0, seconds, arm) for (task, arm), seconds in times.items()])
+    speeds = {row.task: row.figures["decode_tokens_per_s"].median for row in rows}
+    assert speeds == pytest.approx({"x": 2, "y": 8, OVERALL: 4})
+
+
+def test_a_run_with_a_failure_or_without_a_partner_has_no_ratio():
+    runs = [make_run("x", 0, 2), make_run("x", 0, 1, "b")]
+    runs += [make_run("x", 1, 9)._replace(errors=["refused"]), make_run("x", 1, 1, "b")]
+    (row,) = ratios([*runs, make_run("x", 2, 5, "b")])
+    assert row.figures["decode_tokens_per_s"] == pytest.approx((2, 2, 2))
