@@ -117,18 +117,19 @@ def test_a_short_text_is_read_right_and_only_windows_1252_is_remarked_on(
     assert len(caplog.records) == (encoding == "cp1252")
 
 
-def test_one_row_in_another_encoding_is_named(tmp_path):
-    (tmp_path / "a.txt").write_bytes("Où est-il ?\nWhy?\n".encode() + "café\n".encode("cp1252"))
-    with pytest.raises(ConfigError, match="line 3: not UTF-8, though other lines are"):
-        read_prompts(tmp_path / "a.txt")
-
-
-def test_another_code_page_is_never_misread_in_silence(tmp_path, caplog):
-    read(tmp_path, "a.txt", "Why?\nSay почему", "cp1251")
-    assert "line 2: not UTF-8" in caplog.text
-    assert "Windows-1252, which gives 'ïî÷åìó' there" in caplog.text
-    with pytest.raises(ConfigError, match="line 1: not UTF-8, UTF-16 or Windows-1252"):
-        read(tmp_path, "a.txt", "空は、なぜ青いのですか。", "shift_jis")
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("Où ?\nWhy?\n".encode() + "café\n".encode("cp1252"), "'OÃ¹ café'"),
+        ("Why?\nSay почему".encode("cp1251"), "'ïî÷åìó'"),
+        ("空は、なぜ青いのですか。".encode("shift_jis"), "it has the words"),
+    ],
+)
+def test_no_file_is_misread_in_silence(tmp_path, caplog, content, shown):
+    (tmp_path / "a.txt").write_bytes(content)
+    read_prompts(tmp_path / "a.txt")
+    assert shown in caplog.text
+    assert "cannot be read: save all of it in UTF-8" in caplog.text
 
 
 def test_text_parts_are_joined_as_the_api_joins_them(tmp_path):
