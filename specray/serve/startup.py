@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import ray
@@ -96,7 +96,7 @@ async def _read(process: Process, downloads: Sequence[Source]) -> Activity | Non
     try:
         if process.node == Process.current().node:
             return await asyncio.to_thread(read_activity, process.pid, downloads)
-        task = ray.remote(read_activity).options(
+        task: Any = ray.remote(read_activity).options(
             num_cpus=0,
             scheduling_strategy="DEFAULT",  # outside the Router's placement group
             label_selector={"ray.io/node-id": process.node},
