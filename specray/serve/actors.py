@@ -22,6 +22,7 @@ from specray.errors import SpecrayError
 from specray.models.specs.model import Source
 from specray.protocol.caches import MemoryReport
 from specray.protocol.plans import DraftPlan, Plan
+from specray.serve import logs
 from specray.serve.channel import Endpoint, Listener
 from specray.serve.gc_settings import keep_collections_out_of_steps
 from specray.serve.watch import PingWatchdog
@@ -52,7 +53,10 @@ class ThreadShare(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, settings: WorkerSettings) -> None:
+    role: str
+
+    def __init__(self, settings: WorkerSettings, log_format: str) -> None:
+        logs.configure(self.role, log_format)
         self._settings = settings
         self._host: str = ray.util.get_node_ip_address()
         self._gpu_ids = ray.get_gpu_ids()
@@ -113,6 +117,8 @@ class _Worker:
 
 
 class TargetWorker(_Worker):
+    role = "target"
+
     def open_store(self, one_node: bool) -> Store:
         from specray.models.parallel import open_store
 
@@ -165,6 +171,8 @@ class TargetWorker(_Worker):
 
 
 class DraftWorker(_Worker):
+    role = "draft"
+
     def load(self, threads: ThreadShare) -> None:
         from specray.models.parallel import Group
 
@@ -215,7 +223,8 @@ class WorkerHandle:
 
 
 def spawner(worker: type, options: dict[str, Any], settings: WorkerSettings) -> Callable[[], Any]:
-    return functools.partial(ray.remote(worker).options(**options).remote, settings)
+    start = ray.remote(worker).options(**options).remote
+    return functools.partial(start, settings, logs.format_in_use)
 
 
 @functools.cache  # once for all of a replica's workers

@@ -81,7 +81,9 @@ def bind(
     )
     settings = GatewaySettings.of(config)
     application: serve.Application = gateway.bind(
-        resolved, settings, router.bind(resolved, placement, config.hang_timeout_s)
+        resolved,
+        settings,
+        router.bind(resolved, placement, config.hang_timeout_s, config.log_format),
     )
     return application
 

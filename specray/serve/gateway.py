@@ -52,6 +52,7 @@ class Gateway(GrpcMethods):
         self, resolved: ResolvedConfig, settings: GatewaySettings, router: DeploymentHandle[Any]
     ) -> None:
         config, spec = settings.config, resolved.target.model
+        logs.configure("gateway", config.log_format)
         self._config, self._resolved = config, resolved
         self.api_key = settings.api_key or ApiKey(os.environ.get(KEY_VARIABLE))
         self.frontend = Frontend(resolved, Tokenizer.fetch(spec.tokenizer or spec, spec))

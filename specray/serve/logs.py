@@ -30,7 +30,6 @@ def configure(role: str, log_format: str) -> None:
     format_in_use = log_format
     own = logging.getLogger("specray")
     own.setLevel(logging.INFO)
-    own.propagate = False
     own.handlers = [logging.StreamHandler(sys.__stderr__)]  # Serve may have replaced sys.stderr
     formatter = LineFormatter(role, log_format)
     own.handlers[0].setFormatter(formatter)

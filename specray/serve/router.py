@@ -10,6 +10,7 @@ from ray.exceptions import RayTaskError
 
 from specray.errors import ConfigError
 from specray.resolved import ResolvedConfig
+from specray.serve import logs
 from specray.serve.engine_service import EngineService
 from specray.serve.gc_settings import keep_collections_out_of_steps
 from specray.serve.placement import Placement
@@ -21,8 +22,9 @@ logger = logging.getLogger(__name__)
 
 class Router(EngineService):
     async def __init__(  # type: ignore[misc]
-        self, resolved: ResolvedConfig, placement: Placement, hang_timeout_s: float
+        self, resolved: ResolvedConfig, placement: Placement, hang_timeout_s: float, log_format: str
     ) -> None:
+        logs.configure("router", log_format)
         # By default a busy event loop could keep the engine from the GIL for 5 ms at a time.
         sys.setswitchinterval(0.0002)
         self._stopping = False
@@ -37,6 +39,7 @@ class Router(EngineService):
         replica = serve.get_replica_context().replica_id.unique_id
         heartbeat_s = hang_timeout_s / CHECKS_PER_TIMEOUT
         super().__init__(replica, resolved, engine, self._group, heartbeat_s, self._fail)
+        logger.info("Replica %s is ready.", replica)
         self._watcher = asyncio.create_task(self._watch())
 
     async def __del__(self) -> None:

@@ -234,6 +234,23 @@ def test_a_changed_config_rolls_out_under_load(cluster, two_nodes, pair, plain):
     assert cluster.metrics()["requests_resumed_total"] == 0
 
 
+def test_a_user_config_changes_k_in_the_running_processes(cluster, two_replicas, pair, plain):
+    def deploy(user_config, **expected):
+        cluster.deploy(user_config=user_config, **pair, **TWO_REPLICAS)
+        wait_for(lambda: expected.items() <= cluster.status()["tuning"].items(), 60, expected)
+
+    count = cluster.metrics()["e2e_request_latency_seconds_count"]
+    with load(cluster, plain), Client(cluster.grpc_address) as client:
+        deploy({"num_speculative_tokens": 0}, num_speculative_tokens=0)
+        refusal = "num_speculative_tokens: must be 'auto' or 0 to 32, not '99'"
+        deploy({"num_speculative_tokens": 99}, refusal=refusal)
+        assert client.generate("hi", SEEDED)[0].speculation.drafted_tokens == 0
+        deploy(None, num_speculative_tokens=2, refusal=None)
+        assert client.generate("hi", SEEDED)[0].speculation.drafted_tokens > 0
+    assert {w["pid"] for w in cluster.status()["workers"]} == {w["pid"] for w in two_replicas}
+    assert cluster.metrics()["e2e_request_latency_seconds_count"] >= count + 5  # the same Gateway
+
+
 def test_a_shared_prefix_finds_its_replica(cluster, two_replicas):
     with Client(cluster.grpc_address) as client:
         for first in range(8):

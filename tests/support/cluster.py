@@ -63,7 +63,7 @@ class Cluster(LocalCluster, Service):
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def deploy(self, router=None, **args):
+    def deploy(self, router=None, user_config=None, **args):
         """The shipped CPU config, with other `args`, and Serve's own options for the Router."""
         config = yaml.safe_load(CPU_CONFIG.read_text())
         config["proxy_location"] = "HeadOnly"  # the nodes share their ports
@@ -72,6 +72,8 @@ class Cluster(LocalCluster, Service):
         (application,) = config["applications"]
         application["args"] |= {"kv_cache_tokens": None, "max_replicas": None} | args
         application["deployments"] = [{"name": "Router", **router}] if router else []
+        if user_config:
+            application["deployments"].append({"name": "Gateway", "user_config": user_config})
         (self.folder / "serve.yaml").write_text(yaml.safe_dump(config))
         self.run("serve", "deploy", self.folder / "serve.yaml")
         self.deployed = router, args

@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from specray.api.completion import SpeculationStats
-from specray.api.dialects.openapi_schema import (
+from specray.api.dialects.openapi.schema import (
     BOOLEAN,
     INTEGER,
     NULL,

@@ -7,9 +7,9 @@ from fastapi import FastAPI
 
 from specray import errors
 from specray.api.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
-from specray.api.dialects.openapi_replies import describe_replies
-from specray.api.dialects.openapi_requests import describe_requests
-from specray.api.dialects.openapi_schema import INTEGER, OBJECT, STRING, Schema, any_of, enum, ref
+from specray.api.dialects.openapi.replies import describe_replies
+from specray.api.dialects.openapi.requests import describe_requests
+from specray.api.dialects.openapi.schema import INTEGER, OBJECT, STRING, Schema, any_of, enum, ref
 
 _ABOUT = (
     "In a request, a null is an absent field, and an unknown key is refused unless it cannot "

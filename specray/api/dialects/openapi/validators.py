@@ -5,7 +5,7 @@ tests/serve/test_openapi.py compares the result with the server.
 
 from copy import deepcopy
 
-from specray.api.dialects.openapi_schema import (
+from specray.api.dialects.openapi.schema import (
     INTEGER,
     NULL,
     OBJECT,

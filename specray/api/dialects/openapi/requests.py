@@ -14,8 +14,8 @@ from pydantic.json_schema import (
 from specray.api import body, messages, options
 from specray.api.dialects.anthropic.requests import CountBody, MessagesBody
 from specray.api.dialects.openai import requests as openai
-from specray.api.dialects.openapi_schema import REF_TEMPLATE, Schema, enum, nullable
-from specray.api.dialects.openapi_validators import amend
+from specray.api.dialects.openapi.schema import REF_TEMPLATE, Schema, enum, nullable
+from specray.api.dialects.openapi.validators import amend
 from specray.api.dialects.responses import items
 from specray.api.dialects.responses.requests import ResponsesBody
 
