@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from specray.errors import ConfigError, SpecrayError
+from specray.errors import SpecrayError
 from specray.serve import loopback, ray_compat
 
 _PRIVACY = {
@@ -64,8 +63,6 @@ def starting(part: str) -> Iterator[None]:
     except SpecrayError:
         raise
     except Exception as error:
-        if causes := re.findall(rf"{ConfigError.__name__}: (.+)", str(error)):  # from an actor
-            raise ConfigError(causes[-1]) from None
         # The text of a remote error is a traceback, which ends with the cause.
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
         raise SpecrayError(

@@ -1,7 +1,7 @@
 """What runs inside Serve's proxy: the gRPC services, their TLS, and the limits on what comes in."""
 
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -81,7 +81,7 @@ async def guard_http(
 async def guard_grpc(
     handle: Any,
     method: str,
-    forward: Callable[[], AsyncIterator[bytes]],
+    forward: Callable[[], AsyncGenerator[bytes, None]],
     request: Any,
     context: grpc.aio.ServicerContext[Any, Any],
 ) -> AsyncIterator[bytes]:

@@ -99,9 +99,9 @@ def configure_grpc_proxy(max_request_bytes: int, credentials: Any) -> None:
     """
     from ray.serve._private import default_impl, grpc_util
 
-    options = dict(grpc_util.DEFAULT_GRPC_SERVER_OPTIONS)
+    options = dict(grpc_util.DEFAULT_GRPC_SERVER_OPTIONS)  # type: ignore[attr-defined]
     options["grpc.max_receive_message_length"] = max_request_bytes
-    grpc_util.DEFAULT_GRPC_SERVER_OPTIONS = list(options.items())
+    grpc_util.DEFAULT_GRPC_SERVER_OPTIONS = list(options.items())  # type: ignore[attr-defined]
 
     def add_secure_address(grpc_server: Any, server_address: str) -> None:
         grpc_server.add_secure_port(server_address, credentials)
@@ -131,7 +131,7 @@ def wrap_http_requests(guard: Callable[..., Awaitable[None]]) -> None:
         path = path.removeprefix(prefix.rstrip("/"))
         await guard(handle, path, functools.partial(forward, proxy), scope, receive, send)
 
-    HTTPProxy.__call__ = call  # type: ignore[method-assign,assignment]
+    HTTPProxy.__call__ = call  # type: ignore[method-assign]
 
 
 def wrap_grpc_calls(server: Any, guard: Callable[..., AsyncIterator[bytes]]) -> None:

@@ -138,7 +138,7 @@ def test_ray_reads_every_variable_that_specray_sets():
         (Exception("The current node timed out."), SpecrayError, "node timed out. On a busy"),
         (TimeoutError(), SpecrayError, "^Ray did not start: TimeoutError"),
         (RuntimeError("Traceback:\n  x\nOSError: full\n"), SpecrayError, "start: OSError: full"),
-        (RuntimeError("Traceback:\nConfigError: no key"), ConfigError, "^no key$"),
+        (ConfigError("no key"), ConfigError, "^no key$"),
     ],
 )
 def test_a_start_that_fails_or_times_out_gives_a_message(monkeypatch, error, kind, message):

@@ -3,15 +3,19 @@
 import asyncio
 import codecs
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
 import httpx
 import pytest
 import trustme
+import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
+from ray.serve.schema import ServeDeploySchema
 
 from specray import AsyncClient, Client, SamplingParams
 from specray.api.proto.inference_pb2 import DetokenizeResponse
@@ -150,6 +154,17 @@ def test_a_proxy_does_not_start_grpc_in_plain_text_beside_https(monkeypatch):
     monkeypatch.setattr(ray_compat, "http_tls_files", lambda: ("cert.pem", "key.pem"))
     with pytest.raises(ConfigError, match=proxy.PREPARE_VARIABLE):
         proxy.add_servicers(None, None)
+
+
+def test_the_serve_configs_and_the_docs_example_prepare_the_proxy():
+    root = Path(__file__).parents[2]
+    (example,) = re.findall(r"```yml\n(.*?)```", (root / "docs/deploy.md").read_text(), re.S)
+    configs = [path.read_text() for path in root.glob("deployments/[cg]pu*.yaml")]
+    assert len(configs) == 3
+    for text in [example, *configs]:
+        config = ServeDeploySchema(**{"applications": []} | yaml.safe_load(text))
+        variables = config.controller_options.runtime_env["env_vars"]
+        assert variables[proxy.PREPARE_VARIABLE] == proxy.PREPARE
 
 
 def test_the_ready_message_gives_the_scheme():
