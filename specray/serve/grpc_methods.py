@@ -20,9 +20,8 @@ from specray.api.dialects.grpc.convert import (
 )
 from specray.api.full_collections import full_collections
 from specray.api.limits import check_size
-from specray.api.offload import LARGE_REQUEST_BYTES, are_large, offload_if
+from specray.api.offload import are_large, offload_if
 from specray.api.proto import inference_pb2 as pb
-from specray.api.query import Query
 from specray.api.record import ID_HEADER, RequestRecord
 from specray.errors import SpecrayError, UnknownModelError
 
@@ -35,7 +34,7 @@ class GrpcMethods(Backend):
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> pb.GenerateResponse:
         with self._guarded("Generate", request, grpc_context):
-            batches = self.generate(await _read_query(request, streams=False))
+            batches = self.generate(await asyncio.to_thread(read_request, request, streams=False))
             pieces = [piece async for batch in batches for piece in batch]
             return await offload_if(are_large(pieces), write_response, pieces)
 
@@ -43,7 +42,8 @@ class GrpcMethods(Backend):
         self, request: pb.GenerateRequest, grpc_context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
         with self._guarded("GenerateStream", request, grpc_context):
-            async with aclosing(self.generate(await _read_query(request, streams=True))) as batches:
+            query = await asyncio.to_thread(read_request, request, streams=True)
+            async with aclosing(self.generate(query)) as batches:
                 async for batch in batches:
                     for piece in batch:
                         yield await offload_if(are_large([piece]), write_response, [piece])
@@ -53,7 +53,6 @@ class GrpcMethods(Backend):
     ) -> pb.TokenizeResponse:
         with self._guarded("Tokenize", request, grpc_context):
             self.find_profile(request.model or None)
-            full_collections.note_request(request.ByteSize())
 
             def tokenize() -> pb.TokenizeResponse:
                 check_items(request)
@@ -105,7 +104,8 @@ class GrpcMethods(Backend):
         with _errors(context):
             try:
                 self.api_key.check(metadata.get("authorization"))
-                check_size(request.ByteSize())
+                check_size(num_bytes := request.ByteSize())  # which serialises it, so only once
+                full_collections.note_request(num_bytes)
                 yield
             except BaseException as error:
                 record.note_failure(error)
@@ -114,11 +114,6 @@ class GrpcMethods(Backend):
                 record.end()
                 if method != "Status":  # like /status, it is polled
                     self.report(record)
-
-
-async def _read_query(request: pb.GenerateRequest, streams: bool) -> Query:
-    full_collections.note_request(num_bytes := request.ByteSize())
-    return await offload_if(num_bytes > LARGE_REQUEST_BYTES, read_request, request, streams)
 
 
 @contextmanager
