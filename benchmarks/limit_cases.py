@@ -109,15 +109,18 @@ def with_arguments(size: int) -> Call:
     return chat(messages=[USER, {"role": "assistant", "tool_calls": calls}, USER])
 
 
-# Each limit, and a request of a given size in its unit.
+# Each limit, and a request of a given size in its unit, or of as many items as 16 MiB hold.
 LIMITS: dict[str, tuple[int, Callable[[int], Call]]] = {
     "bytes": (limits.MAX_BODY_BYTES, lambda n: complete(user="a" * n)),
     "bytes, gRPC": (limits.MAX_BODY_BYTES, lambda n: generate(prompt="a" * n)),
     "items: lists": (limits.MAX_ITEMS, lambda n: complete(metadata=[[]] * (n // 2))),
-    "items: chat": (limits.MAX_ITEMS, lambda n: chat(messages=[{"role": "assistant"}] * (n // 3))),
+    "items: chat": (
+        limits.MAX_ITEMS,
+        lambda n: chat(messages=[{"role": "assistant"}] * min(n // 3, 700_000)),
+    ),
     "items: Responses": (
         limits.MAX_ITEMS,
-        lambda n: post(RESPONSES, input=[USER] * min(n // 5, 500_000)),  # more exceed 16 MiB
+        lambda n: post(RESPONSES, input=[USER] * min(n // 5, 500_000)),
     ),
     "items: Messages": (
         limits.MAX_ITEMS,
@@ -153,7 +156,7 @@ LIMITS: dict[str, tuple[int, Callable[[int], Call]]] = {
     "stop strings": (64, lambda n: complete(stop=[f"{i:x<1024}" for i in range(n)])),
     "logit_bias": (
         1024,
-        lambda n: complete(logit_bias={"0" * (i // 200) + str(i % 200): 1 for i in range(n)}),
+        lambda n: complete(logit_bias=dict.fromkeys(range(n), 1)),
     ),
     "stop_token_ids": (1024, lambda n: complete(stop_token_ids=[7] * n)),
 }

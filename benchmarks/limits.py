@@ -1,6 +1,6 @@
 """Does one request stall the others? Each limit at ten times its value, and just below it.
 
-    python -m benchmarks.limits [--only WORD]
+    python -m benchmarks.limits [--only WORD ...]
 
 The model is tiny and random. Another process reads a stream throughout, and notes its longest
 pause. A refusal should take under 1 s and 200 MB, and no pause should exceed 0.25 s; a figure
@@ -92,7 +92,10 @@ class PeakMemory:
 def send(server: Any, call: Call) -> tuple[bool, str]:
     """Whether it was answered, and the reply's size or the reason why not."""
     if call.target.startswith("/"):
-        reply = server.http.post(call.target, content=call.content)
+        # Given the body whole, httpx copies its rest after each write.
+        size, step = len(call.content), 1 << 18
+        parts = (call.content[start : start + step] for start in range(0, size, step))
+        reply = server.http.post(call.target, content=parts, headers={"content-length": str(size)})
         if reply.is_success:
             return True, f"{len(reply.content):,} bytes"
         return False, f"{reply.status_code} {reply.json()['error']['message']}"
@@ -132,9 +135,9 @@ def main() -> None:
     from tests.support.tiny import save_model
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the cases whose names contain this")
-    only = parser.parse_args().only
-    cases = [case for case in list_cases() if only in case.name]
+    parser.add_argument("--only", nargs="+", default=[""], help="words in the cases' names")
+    words = parser.parse_args().only
+    cases = [case for case in list_cases() if any(word in case.name for word in words)]
     with tempfile.TemporaryDirectory() as name:
         model = save_model(Path(name, "model"), max_position_embeddings=CONTEXT)
         Path(model, "chat_template.jinja").write_text(TEMPLATE)
