@@ -66,6 +66,8 @@ def serving(
     """With `python`, the server is that environment's specray, even from within this checkout."""
     port, grpc_port = map(str, free_ports(2))
     command = [python, "-P", "-m", "specray", "serve", "--port", port, "--grpc-port", grpc_port]
+    if python == sys.executable:  # another release may lack the flag
+        command.append("--no-log-requests")
     with subprocess.Popen(
         [*command, *NO_STORE, *map(str, flags)],
         stdout=subprocess.PIPE,

@@ -49,6 +49,7 @@ spec:
                 - {name: serve, containerPort: 8000}
                 - {name: serve-grpc, containerPort: 9000}
               env: &env
+                - {name: SPECRAY_LOG_FILE, value: /proc/1/fd/1}  # for `kubectl logs`
                 - name: SPECRAY_API_KEY
                   valueFrom:
                     secretKeyRef: {name: specray-keys, key: api-key}

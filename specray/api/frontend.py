@@ -31,6 +31,7 @@ _MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows, and greedy is t
 class Frontend:
     def __init__(self, resolved: ResolvedConfig, tokenizer: Tokenizer) -> None:
         self.max_model_len = resolved.target.max_model_len
+        self.max_tokens = resolved.defaults.max_tokens  # the server's cap on an answer
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, resolved.chat)
         self._vocab_size = resolved.target.model.vocab_size
@@ -51,21 +52,25 @@ class Frontend:
         speculates = not (query.speculation and query.speculation.enabled is False)
         prediction = self._encode_guess(query.options.prediction or "") if speculates else ()
 
-        jobs = []
+        jobs, last_params = [], None
         for prompt, params in query.prompts:
             options = self._fill_template_kwargs(prompt, query.options)
             prompt_ids, rendered = self._encode(prompt, options)
             if not prompt_ids:
                 raise InvalidRequestError("the prompt is empty", param="prompt")
-            chat_format = self._choose_format(prompt, rendered, options)
-            grammar = self._write_grammar(params, options, chat_format)
-            sampling = self._settle_sampling(params, options, grammar)
+            if rendered is not None or params is not last_params:
+                chat_format = self._choose_format(prompt, rendered, options)
+                grammar = self._write_grammar(params, options, chat_format)
+                sampling = self._settle_sampling(params, options, grammar)
+            elif params.seed is None:  # plain prompts share all else, which may be large
+                sampling = sampling._replace(seed=self._seeds.getrandbits(63))
+            last_params = params if rendered is None else None
             own = ["prediction"] * bool(prediction) + ["grammar"] * bool(grammar and speculates)
             most = self.max_model_len if params.max_tokens is None else params.max_tokens or 1
             job = Job(
                 "",
                 prompt_ids,
-                min(most, self._defaults.max_tokens or most),
+                min(most, self.max_tokens or most),
                 sampling,
                 speculation._replace(proposers=(*speculation.proposers, *own)),
                 options.cache_salt or "",

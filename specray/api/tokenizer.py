@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
+from tokenizers.models import BPE, Unigram
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specray.errors import ContextOverflowError, InvalidRequestError
@@ -19,12 +20,16 @@ from specray.models.tokenizer_files import load_tokenizer, read_optional
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 _BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # byte-level BPE's
 _MANY_TOKENS = 10_000  # only the methods for a batch release the GIL
+# Each thread that tokenizes has a cache of words. At its usual 10,000, each grows to 4 MB.
+_NUM_CACHED_WORDS = 1000
 
 
 class Tokenizer:
     def __init__(self, folder: Path, model_folder: Path | None = None) -> None:
         """How to sample and where to stop is the model's to say, even with another's tokenizer."""
         self.hf: Any = load_tokenizer(folder)
+        if self.hf.is_fast and isinstance(model := self.hf.backend_tokenizer.model, BPE | Unigram):
+            model._resize_cache(_NUM_CACHED_WORDS)
         self._tokens = {token_id: token for token, token_id in self.hf.get_vocab().items()}
         self.size: int = max(self._tokens) + 1
         added = self.hf.added_tokens_decoder

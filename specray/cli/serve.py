@@ -76,7 +76,7 @@ def serve(
 
     from specray.serve import logs
     from specray.serve.local import prepare_environment
-    from specray.serve.ports import address, check_ports
+    from specray.serve.ports import check_ports, describe_ports
 
     if not settings.ray_address:
         check_ports(settings)  # before the imports below, which take seconds
@@ -97,8 +97,7 @@ def serve(
         with launch(settings, report):
             report(
                 f"Serving {settings.model_names[0]}\n"
-                f"  OpenAI API  http://{address(settings.host, settings.port)}/v1\n"
-                f"  gRPC        {address(settings.host, settings.grpc_port)}\n"
+                f"{describe_ports(settings)}\n"
                 "Ready. Ctrl-C stops it."
             )
             try:

@@ -98,6 +98,10 @@ class ServeConfig(EngineConfig):
             raise ValueError("a drafter that shares a rank's GPU cannot follow draft_labels")
         return self
 
+    def count_most_answers(self, max_num_seqs: int) -> int:
+        """That may run or wait at once, on all replicas."""
+        return (self.max_replicas or self.num_replicas) * (max_num_seqs + self.max_queued_requests)
+
     @property
     def model_names(self) -> tuple[str, ...]:
         """Metrics and logs have the first."""

@@ -223,7 +223,7 @@ class WorkerHandle:
 
 
 def spawner(worker: type, options: dict[str, Any], settings: WorkerSettings) -> Callable[[], Any]:
-    start = ray.remote(worker).options(**options).remote
+    start: Any = ray.remote(worker).options(**options).remote
     return functools.partial(start, settings, logs.format_in_use)
 
 

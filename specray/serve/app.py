@@ -69,15 +69,15 @@ def bind(
         **_scaling(config, resolved.target.max_num_seqs),
         **common,
     )
-    per_replica = resolved.target.max_num_seqs + config.max_queued_requests
-    max_answers = (config.max_replicas or config.num_replicas) * per_replica
+    max_answers = config.count_most_answers(resolved.target.max_num_seqs)
+    common["max_ongoing_requests"] = max_answers + SPARE_REQUESTS
     gateway: Any = serve.deployment(
         serve.ingress()(Gateway),
         # On the head: it holds the streams, which must outlive any worker node.
         ray_actor_options={"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}},
         user_config={},  # so that taking one out of a Serve config undoes it
         max_surge_percent=100,  # in an update, the new one is there before the old one goes
-        **common | {"max_ongoing_requests": max_answers + SPARE_REQUESTS},
+        **common,
     )
     settings = GatewaySettings.of(config)
     application: serve.Application = gateway.bind(

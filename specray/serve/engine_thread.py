@@ -41,8 +41,12 @@ class _OutputBuffer:
         self._has_sent = False
 
     def take(self) -> list[Output]:
-        self.ready.clear()
-        outputs, self.outputs = self.outputs, []
+        """At most one prompt's logprobs, since a message is pickled without a break."""
+        scored = (end for end, output in enumerate(self.outputs, 1) if output.prompt_logprobs)
+        end = next(scored, len(self.outputs))
+        outputs, self.outputs = self.outputs[:end], self.outputs[end:]
+        if not self.outputs:
+            self.ready.clear()
         if outputs and not self._has_sent:
             self._has_sent, now = True, time.monotonic()
             ages_s = now - self.admitted_at, now - self.first_token_at

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import monotonic
@@ -51,6 +52,8 @@ class Gateway(GrpcMethods):
     def __init__(
         self, resolved: ResolvedConfig, settings: GatewaySettings, router: DeploymentHandle[Any]
     ) -> None:
+        # By default a thread that reads a large request makes the loop wait 5 ms at each call.
+        sys.setswitchinterval(0.0005)
         config, spec = settings.config, resolved.target.model
         logs.configure("gateway", config.log_format)
         self._config, self._resolved = config, resolved
@@ -63,8 +66,7 @@ class Gateway(GrpcMethods):
         self._readiness = Readiness(lambda: self._relay.ask_all("max_model_len"))
         self._draining = False
         self._max_model_len, self._limit_expires = self.frontend.max_model_len, 0.0
-        per_replica = resolved.target.max_num_seqs + config.max_queued_requests
-        self._capacity = Capacity((config.max_replicas or config.num_replicas) * per_replica)
+        self._capacity = Capacity(config.count_most_answers(resolved.target.max_num_seqs))
         self._exporter = MetricsExporter(config.model_names[0])
         self._spans = None
         if config.otlp_traces_endpoint:

@@ -11,13 +11,13 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from specray.api.backend import Backend
 from specray.api.dialects.grpc.convert import (
-    check_items,
     read_list,
     read_options,
     read_prompt,
     read_request,
     write_response,
 )
+from specray.api.dialects.grpc.limits import check_items
 from specray.api.full_collections import full_collections
 from specray.api.limits import check_size
 from specray.api.offload import are_large, offload_if

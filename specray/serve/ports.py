@@ -17,9 +17,10 @@ def base_url(config: CommandConfig) -> str:
 
 
 def describe_ports(config: CommandConfig) -> str:
-    """Two indented lines, for the message that the server is ready."""
+    """Indented lines, for the message that the server is ready."""
     note = " (TLS)" if config.ssl_certfile else ""
     return (
+        f"  Page        {base_url(config)}/\n"
         f"  OpenAI API  {base_url(config)}/v1\n"
         f"  gRPC        {address(config.host, config.grpc_port)}{note}"
     )

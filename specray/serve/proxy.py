@@ -1,19 +1,23 @@
 """What runs inside Serve's proxy: the gRPC services, their TLS, and the limits on what comes in."""
 
 import functools
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from ray.serve.exceptions import RequestCancelledError
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specray.api.limits import MAX_BODY_BYTES, check_size
+from specray.api.dialects.grpc.limits import parse_within_limits
+from specray.api.limits import MAX_BODY_BYTES
+from specray.api.proto import inference_pb2 as pb
 from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
-from specray.errors import ConfigError, OverloadedError, TooLargeError
+from specray.errors import ConfigError, InvalidRequestError, OverloadedError, SpecrayError
 from specray.serve import ray_compat
 from specray.serve.admission import SPARE_REQUESTS, Admission
 from specray.serve.tls import load_certificate
@@ -22,9 +26,11 @@ PREPARE_VARIABLE, PREPARE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", f"{__na
 # gRPC refuses a larger message unread, but in its own words. One below this gets ours.
 MAX_MESSAGE_BYTES = 2 * MAX_BODY_BYTES
 
-_LIMITED_METHODS = {
-    f"/specray.v1.Inference/{name}"
-    for name in ("Generate", "GenerateStream", "Tokenize", "Detokenize")
+_LIMITED_METHODS = {  # with the type of each one's request
+    "/specray.v1.Inference/Generate": pb.GenerateRequest,
+    "/specray.v1.Inference/GenerateStream": pb.GenerateRequest,
+    "/specray.v1.Inference/Tokenize": pb.TokenizeRequest,
+    "/specray.v1.Inference/Detokenize": pb.DetokenizeRequest,
 }
 _admissions: dict[str, Admission] = {}  # by the application's name
 
@@ -45,8 +51,10 @@ def add_servicers(servicer: Any, server: Any) -> None:
             "controller_options, as docs/deploy.md shows"
         )
     ray_compat.cancel_abandoned_streams()
+    logging.getLogger("asyncio").addFilter(_is_a_fault)
     ray_compat.wrap_http_requests(guard_http)
     ray_compat.wrap_grpc_calls(server, guard_grpc)
+    ray_compat.replace_grpc_parsers(server, {name: find_parser(name) for name in _LIMITED_METHODS})
     add_InferenceServicer_to_server(servicer, server)
     add_HealthServicer_to_server(servicer, server)
 
@@ -78,6 +86,18 @@ async def guard_http(
         await _refusal(error, path)(scope, receive, send)
 
 
+def find_parser(method: str) -> Callable[[bytes], object]:
+    """It returns a refusal for `guard_grpc` to send, since gRPC would hide a raised one."""
+
+    def parse(content: bytes) -> object:
+        try:
+            return parse_within_limits(_LIMITED_METHODS[method], content)
+        except InvalidRequestError as refusal:
+            return refusal.with_traceback(None)  # whose frames hold the content
+
+    return parse
+
+
 async def guard_grpc(
     handle: Any,
     method: str,
@@ -85,22 +105,38 @@ async def guard_grpc(
     request: Any,
     context: grpc.aio.ServicerContext[Any, Any],
 ) -> AsyncIterator[bytes]:
-    if method not in _LIMITED_METHODS or not (limit := _find_limit(handle)):
+    limit = _find_limit(handle)
+    if isinstance(request, InvalidRequestError):
+        if limit:
+            _find_admission(handle).count_refusal(request)
+        _refuse_call(context, request)
+        return
+    if method not in _LIMITED_METHODS or not limit:
         async with aclosing(forward()) as replies:
             async for reply in replies:
                 yield reply
         return
     admission = _find_admission(handle)
     try:
-        check_size(request.ByteSize())  # forwarding would copy it several times
         async with admission.admit(limit) as note_reply, aclosing(forward()) as replies:
             async for reply in replies:
                 note_reply()
                 yield reply
-    except (OverloadedError, TooLargeError) as error:
+    except OverloadedError as error:
         admission.count_refusal(error)
-        context.set_code(grpc.StatusCode[error.grpc_code])
-        context.set_details(error.brief)
+        _refuse_call(context, error)
+
+
+def _refuse_call(context: grpc.aio.ServicerContext[Any, Any], error: SpecrayError) -> None:
+    context.set_code(grpc.StatusCode[error.grpc_code])
+    context.set_details(error.brief)
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Serve leaves one of these errors in a task when a client abandons a stream."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_closing = str(error) == "async generator ignored GeneratorExit"
+    return not (is_closing or isinstance(error, RequestCancelledError | StopAsyncIteration))
 
 
 def _find_limit(handle: Any) -> int:

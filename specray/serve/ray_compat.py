@@ -6,7 +6,7 @@ sets that environment, imports this module first.
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 CHECKED_RAY_VERSION = "2.61"  # pyproject.toml allows no other
@@ -168,3 +168,14 @@ def wrap_grpc_calls(server: Any, guard: Callable[..., AsyncIterator[bytes]]) -> 
         }.get(streaming_type, handler)
 
     server.service_handler_factory = make_guarded_handler
+
+
+def replace_grpc_parsers(server: Any, parsers: Mapping[str, Callable[[bytes], object]]) -> None:
+    """Has the named methods of services added later read their requests with these functions."""
+    override = server._override_method_handler
+
+    def override_with_parser(method: str, handler: Any) -> Any:
+        parser = parsers.get(method, handler.request_deserializer)
+        return override(method, handler._replace(request_deserializer=parser))
+
+    server._override_method_handler = override_with_parser

@@ -62,7 +62,7 @@ class Relay:
     async def generate(
         self, generation: Generation, streams: bool
     ) -> AsyncGenerator[list[Completion], None]:
-        streams, record = streams or generation.has_stop_strings, RequestRecord.current()
+        streams, record = streams or generation.needs_streaming, RequestRecord.current()
         request_id, num_losses, last_message_at = uuid.uuid4().hex, 0, time.monotonic()
         for attempt in itertools.count():
             probation = _Probation(self._last_attempt)

@@ -27,8 +27,8 @@ class Tuning(NamedTuple):
         if missing := set(proposers) - set(loaded):
             raise ConfigError(f"the proposer {min(missing)} is not loaded, which needs a restart")
         for name, profile in config.profiles.items():
-            if missing := set(profile.proposers or ()) - set(proposers):
-                raise ConfigError(f"the profile {name} needs {min(missing)} among the proposers")
+            if unmet := set(profile.proposers or ()) - set(proposers):
+                raise ConfigError(f"the profile {name} needs {min(unmet)} among the proposers")
         length = config.num_speculative_tokens
         speculation = Speculation(proposers, None if length == "auto" else length)
         return cls(speculation, config.max_step_ms, config.profiles)

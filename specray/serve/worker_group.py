@@ -211,7 +211,7 @@ class WorkerGroup:
     async def _attach(self, index: int, channel: DraftChannel) -> float:
         assert self.draft_model
         curve = await self._draft_curve(self.supervisors[index])
-        self.draft_model.attach(index, channel)
+        self.draft_model.attach(index, channel, self._engine.scheduler.num_cache_tokens)
         return self._longest_step_s(curve)
 
     async def _draft_curve(self, supervisor: DrafterSupervisor) -> CostCurve:

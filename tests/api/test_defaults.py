@@ -12,6 +12,7 @@ from specray.api.query import Query
 from specray.config import EngineConfig
 from specray.errors import ConfigError
 from specray.resolve import resolve
+from tests.support.in_process import InProcessServer
 from tests.support.tiny import edit_json
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -109,3 +110,10 @@ def test_template_variables_have_defaults_that_a_request_overrides(tiny, options
     assert started.jobs[0].prompt_ids == server.tokenize(HELLO, Options(**options))
     assert server.detokenize(started.jobs[0].prompt_ids) == expected
     assert job(server).prompt_ids == server.tokenize("hi", Options())
+
+
+def test_reaching_the_servers_cap_is_no_overflow_to_anthropics_clients(tiny):
+    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 99, "temperature": 0}
+    with InProcessServer(model=tiny, override_generation_config={"max_new_tokens": 2}) as server:
+        reply = server.http.post("/v1/messages", json=body).json()
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 2)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from specray.api.dialects.anthropic import replies as anthropic
 from specray.api.dialects.openai import replies as openai
-from specray.api.limits import MAX_BODY_BYTES
+from specray.api.limits import MAX_BODY_BYTES, MAX_ITEMS
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.serve import admission, proxy, ray_compat
 
@@ -53,7 +53,7 @@ class Gateway:
         self.num_forwarded += 1
         await self.answers.wait()
 
-    async def grpc(self, method="Generate", prompt="a"):
+    async def grpc(self, method="Generate", **fields):
         async def forward():
             if method != "Status":
                 await self.generate()
@@ -61,7 +61,9 @@ class Gateway:
 
         codes = [grpc.StatusCode.OK]
         context = SimpleNamespace(set_code=codes.append, set_details=lambda _: None)
-        name, request = f"/specray.v1.Inference/{method}", GenerateRequest(prompt=prompt)
+        content = GenerateRequest(**fields).SerializeToString()
+        request = proxy.find_parser("/specray.v1.Inference/Generate")(content)
+        name = f"/specray.v1.Inference/{method}"
         async for _ in proxy.guard_grpc(self, name, forward, request, context):
             pass
         return codes[-1].name
@@ -175,8 +177,10 @@ def test_health_gives_a_slow_gateways_last_answer_and_fails_for_a_silent_one(run
 def test_an_oversized_message_is_not_forwarded(run):
     async def scenario(gateway):
         assert await gateway.grpc(prompt="a" * MAX_BODY_BYTES) == "INVALID_ARGUMENT"
+        assert await gateway.grpc(messages=[{}] * (MAX_ITEMS + 1)) == "INVALID_ARGUMENT"
         await settle()
-        assert (gateway.num_forwarded, gateway.refusals) == (0, {"request_too_large": 1})
+        assert gateway.num_forwarded == 0
+        assert gateway.refusals == {"request_too_large": 1, "invalid_request": 1}
 
     run(scenario)
 

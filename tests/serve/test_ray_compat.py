@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -30,6 +31,7 @@ from ray.serve.config import HTTPOptions, gRPCOptions
 from ray.serve.handle import DeploymentBroadcastResponse, DeploymentHandle
 
 from cluster.local import NODE_OPTIONS
+from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
 from specray.errors import ConfigError, SpecrayError
 from specray.serve import local, proxy, ray_compat
 
@@ -229,3 +231,16 @@ def test_each_grpc_call_passes_the_guard():
         return await handlers.unary_unary("a", context), [reply async for reply in stream]
 
     assert asyncio.run(call()) == (b"app m a", [b"app m b"])
+
+
+def test_the_proxy_parses_our_methods_with_our_functions():
+    method = "/specray.v1.Inference/Generate"
+
+    async def parsers():
+        server = grpc_util.gRPCGenericServer(make_proxy(gRPCProxy).service_handler_factory)
+        ray_compat.replace_grpc_parsers(server, {method: len})
+        add_InferenceServicer_to_server(Mock(), server)
+        ((handlers,),) = server.generic_rpc_handlers
+        return {name: each.request_deserializer for name, each in handlers._method_handlers.items()}
+
+    assert [name for name, parser in asyncio.run(parsers()).items() if parser is len] == [method]

@@ -7,6 +7,7 @@ import grpc
 import httpx
 import pytest
 
+from specray import SamplingParams
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from specray.serve.logs import LineFormatter
@@ -169,3 +170,18 @@ def test_only_the_allowed_origins_may_call(server):
 
 def test_the_version_needs_no_key(server):
     assert httpx.get(f"{server.url}/version").json() == {"version": version("specray")}
+
+
+@pytest.mark.ray
+def test_clients_that_leave_put_no_traceback_in_the_log(server, client):
+    start, endless = len(server.log.read_text()), BODY | {"stream": True, "max_tokens": 9000}
+    for _ in range(20):
+        next(client.stream("a", SamplingParams(ignore_eos=True)))
+        with server.http.stream("POST", "/v1/completions", json=endless):
+            pass
+
+    def log():
+        text = server.log.read_text()[start:]
+        return text.count("outcome=cancelled") >= 40 and text
+
+    assert "never retrieved" not in wait_for(log, 60, "a line for each")

@@ -169,6 +169,7 @@ def test_the_serve_configs_and_the_docs_example_prepare_the_proxy():
 
 def test_the_ready_message_gives_the_scheme():
     assert describe_ports(CommandConfig(host="::1", ssl_certfile="a")).splitlines() == [
+        "  Page        https://[::1]:8000/",
         "  OpenAI API  https://[::1]:8000/v1",
         "  gRPC        [::1]:9000 (TLS)",
     ]

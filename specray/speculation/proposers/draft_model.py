@@ -36,9 +36,9 @@ class DraftModelClient:
     def is_busy(self) -> bool:
         return any(link.is_busy for link in self.links.values())
 
-    def attach(self, index: int, executor: DraftExecutor) -> None:
+    def attach(self, index: int, executor: DraftExecutor, num_cache_tokens: int = 1 << 20) -> None:
         """Add a drafter that knows no request, or replace one. Any thread may call this."""
-        self.links = {**self.links, index: Link(executor, self._block_size)}
+        self.links = {**self.links, index: Link(executor, self._block_size, num_cache_tokens)}
 
     def lag(self, request: Request) -> int | None:
         """Tokens that a drafter would have to read first; None if none can serve the request."""
@@ -110,7 +110,7 @@ class DraftModelClient:
 class Link:
     """One drafter. It gets one plan at a time, so that a slow one builds up no queue."""
 
-    def __init__(self, executor: DraftExecutor, block_size: int) -> None:
+    def __init__(self, executor: DraftExecutor, block_size: int, num_cache_tokens: int) -> None:
         self.executor = executor
         self.alive = True
         self.late = False  # it missed a deadline, and is not waited for until it answers
@@ -118,6 +118,8 @@ class Link:
         self.ahead_for: set[int] = set()  # the seq_ids that its pending plan drafts ahead for
         self._block_size = block_size
         self._digests: OrderedDict[bytes, None] = OrderedDict()  # of the blocks that it was sent
+        # Twice what its cache holds, since the cache keeps the blocks that are used again.
+        self._max_digests = min(_MAX_DIGESTS, 2 * num_cache_tokens // block_size)
         self._pending: Future[Result] | None = None
 
     @property
@@ -175,7 +177,7 @@ class Link:
     def _note_digests(self, digests: list[bytes]) -> None:
         for digest in list(takewhile(lambda each: each not in self._digests, reversed(digests))):
             self._digests[digest] = None
-        while len(self._digests) > _MAX_DIGESTS:
+        while len(self._digests) > self._max_digests:
             self._digests.popitem(last=False)
 
 

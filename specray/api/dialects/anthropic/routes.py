@@ -17,6 +17,8 @@ def add_routes(routes: APIRouter, backend: Backend) -> None:
     @routes.post(PATH)
     async def messages(request: Request) -> Response:
         body = await read_body(request, MessagesBody)
+        if cap := backend.frontend.max_tokens:  # so that reaching it is reported as `max_tokens`
+            body = body.model_copy(update={"max_tokens": min(cap, body.max_tokens)})
         reply = MessageReply(body.model or backend.model_names[0], body)
         # Translating a long conversation on the event loop would hold up other streams.
         return await answer(backend, request, await asyncio.to_thread(body.to_query), reply)

@@ -17,8 +17,8 @@ from specray.api.completion import (
     Usage,
     join,
 )
+from specray.api.dialects.grpc.limits import check_items
 from specray.api.json_input import counting_together, load_json
-from specray.api.limits import MAX_KEYS, check_counts
 from specray.api.messages import ChatMessage
 from specray.api.options import AllowedTools, Options, Tool
 from specray.api.params import Prompt, SamplingParams, SpeculationParams
@@ -28,26 +28,7 @@ from specray.errors import InvalidRequestError
 from specray.validation import parse
 
 PromptRequest = pb.GenerateRequest | pb.TokenizeRequest
-_ID_FIELDS = "prompt_token_ids", "token_ids"
 _SLICE_LEN = 1 << 16
-
-
-def check_items(request: Message) -> None:
-    """Counts as for the same request in JSON, and before a repeated field's items are read."""
-    num_items, num_ids, unread = 0, 0, [[request]]
-    while unread:
-        for message in unread.pop():
-            for field, value in message.ListFields():
-                length = len(value) if field.is_repeated else 0
-                is_ids = field.name in _ID_FIELDS
-                num_ids += length if is_ids else 0
-                num_items += 2 if is_ids else 2 + length
-                if isinstance(value, Mapping):
-                    if length > MAX_KEYS:
-                        raise InvalidRequestError(f"{field.name} has more than {MAX_KEYS:,} keys")
-                elif field.message_type:
-                    unread.append(value if field.is_repeated else [value])
-            check_counts(num_items, num_ids)
 
 
 def read_list(values: Sequence[Any]) -> list[Any]:
