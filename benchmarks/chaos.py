@@ -121,8 +121,8 @@ def _content(choices: list[Completion]) -> list[tuple[object, ...]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=20)
-    parser.add_argument("--streams", type=int, default=25, help="during each fault")
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--streams", type=int, default=40, help="during each fault")
     options = parser.parse_args()
     seeds, waves = itertools.count(), []
     with tempfile.TemporaryDirectory() as folder, Cluster(2, NODE_CPUS) as cluster:

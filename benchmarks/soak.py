@@ -62,15 +62,13 @@ async def run_round(server: Server, numbers: range) -> None:
 
 
 def megabytes(server: Server) -> dict[str, float]:
-    """Private memory. Ray's own processes count as the rest."""
-    roles = {worker["pid"]: worker["role"] for worker in server.status()["workers"]}
-    sizes = dict.fromkeys(["gateway", "router", "target", "draft", "proxy", "rest"], 0.0)
-    for process in server.process.children(recursive=True):
-        title = " ".join(process.cmdline()).lower()
-        named = next((name for name in ("gateway", "proxy") if name in title[:60]), "rest")
-        sizes[roles.get(process.pid, named)] += (
-            psutil.Process(process.pid).memory_full_info().uss / 1e6
-        )
+    """Each process's private memory, by its name and pid."""
+    sizes = {}
+    for process in [server.process, *server.process.children(recursive=True)]:
+        words = process.cmdline()
+        script = next((word for word in words[:3] if word.endswith(".py")), words[0])
+        name = Path(script).stem.rpartition(":")[2] if process != server.process else "command"
+        sizes[f"{name} {process.pid}"] = process.memory_full_info().uss / 1e6
     return sizes
 
 
@@ -85,12 +83,17 @@ def soak(num_requests: int) -> None:
         # Small enough that the cache and the store are full, and evict, after the first round.
         flags += ["--kv-cache-tokens", "2048", "--lookup-store-tokens", "4096"]
         with Server(Path(name), target, *flags, "--num-speculative-tokens", "3") as server:
-            size = num_requests // NUM_ROUNDS
+            size, rounds = num_requests // NUM_ROUNDS, []
             for end in range(size, num_requests + 1, size):
                 asyncio.run(run_round(server, range(end - size, end)))
                 wait_for(idle, 10, "every block and request to be released")
-                sizes = ", ".join(f"{role} {mb:.0f}" for role, mb in megabytes(server).items())
+                rounds.append(megabytes(server))
+                sizes = ", ".join(f"{name} {mb:.1f}" for name, mb in rounds[-1].items())
                 print(f"After {end} requests nothing is held. MB: {sizes}", flush=True)
+            first, last = rounds[0], rounds[-1]
+            for name in sorted(first.keys() & last.keys()):
+                growth = last[name] / first[name] - 1
+                print(f"{name:32} {first[name]:6.1f} to {last[name]:6.1f} MB: {growth:+.1%}")
             print(f"Preemptions: {server.metrics()['num_preemptions_total']:.0f}")
 
 
@@ -112,7 +115,7 @@ def host_cost(num_requests: int, prompt_len: int, traced: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--requests", type=int, default=50_000)
     soak(parser.parse_args().requests)
     for size in [(16, 256), (160, 256), (16, 2560), (160, 2560)]:
         seconds, peak = (host_cost(*size, traced) for traced in (False, True))
