@@ -15,7 +15,6 @@ from contextlib import aclosing
 from pathlib import Path
 
 import httpx
-import psutil
 
 from benchmarks.free_workers import make_engine
 from specray import AsyncClient, SamplingParams

@@ -38,22 +38,32 @@ class ServeCommand(TyperCommand):
 def read_settings(arguments: Sequence[str]) -> tuple[CommandConfig, list[str]]:
     """From the words after `serve`, and from their config file as it is now.
 
-    The list has a line for each of vLLM's flags that changes nothing. Nothing is printed or kept.
+    The list has notes for the user, such as on a flag that changes nothing. Nothing is printed.
     """
     flags = read_arguments(arguments)
     path = flags.pop("config", None)
     in_file = nest(read_config_file(Path(path))) if path else {}
-    if "model" not in flags and "model" not in in_file:
-        # A flag that takes several values has then also taken the model that follows it.
-        for name in ("served_model_name", "api_key"):
-            if "model" not in flags and len(flags.get(name, ())) > 1:
-                flags["model"] = flags[name].pop()
+    notes = [] if "model" in flags else _recover_model(flags, "model" in in_file)
     from_file, file_notes = translate({k: v for k, v in in_file.items() if k not in flags})
     from_flags, flag_notes = translate(flags)
     # A server that had its key from vLLM's variable must not come up open.
     key = os.environ.get(KEY_VARIABLE) or os.environ.get("VLLM_API_KEY") or None
     settings = parse(CommandConfig, {"api_key": key} | from_file | from_flags, ConfigError)
-    return settings, file_notes + flag_notes
+    return settings, notes + file_notes + flag_notes
+
+
+def _recover_model(flags: dict[str, Any], is_in_file: bool) -> list[str]:
+    """A flag that takes several values has also taken a model that follows it."""
+    names, keys = flags.get("served_model_name", ()), flags.get("api_key", ())
+    if len(names) == 2 or (len(names) > 2 and not is_in_file):
+        flags["model"] = names.pop()
+        return [
+            f"The model is {flags['model']}, not the file's. For two names, add --model."
+        ] * is_in_file
+    # A second key must not be looked up on the hub.
+    if len(keys) == 2 and (not is_in_file or "/" in keys[1] or Path(keys[1]).is_dir()):
+        flags["model"] = keys.pop()
+    return []
 
 
 @with_flags(CommandConfig)

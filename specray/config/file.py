@@ -18,6 +18,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {line}: {error.problem}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    except (KeyError, AttributeError):  # as PyYAML fails on `!!bool x`
+        raise ConfigError(f"{path} has a value that does not fit its `!!` tag") from None
     if root is None or values is None:
         return {}
     if not isinstance(values, dict):

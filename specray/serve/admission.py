@@ -94,10 +94,10 @@ class Admission:
 
     async def _catch_up(self) -> None:
         """Returns when the Gateway has taken in the last window, and the proxy all new arrivals."""
-        # The Gateway takes calls in order, so any cheap one will do. If it fails, so will the
-        # requests, each with its own error.
+        # The Gateway takes calls in order, so this one ends after the window's have begun. If it
+        # fails, so will the requests, each with its own error.
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(self._call_gateway("max_model_len"), _GATEWAY_WAIT_S)
+            await asyncio.wait_for(self._call_gateway("ping"), _GATEWAY_WAIT_S)
         for _ in range(_MAX_INTAKE):
             before = self._num_arrived
             for _ in range(_TURNS_PER_ARRIVAL):

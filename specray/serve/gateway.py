@@ -137,6 +137,9 @@ class Gateway(GrpcMethods):
         details = {"fields": {"outcome": code, "count": count}}
         logger.warning("The proxy has refused requests.", extra=details)
 
+    async def ping(self) -> None:
+        """Tells Serve's proxy that the calls which it sent earlier have begun."""
+
     async def is_ready(self) -> bool:
         return not self._draining and await self._readiness.get()
 

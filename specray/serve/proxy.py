@@ -17,10 +17,12 @@ from specray.api.dialects.grpc.limits import parse_within_limits
 from specray.api.limits import MAX_BODY_BYTES
 from specray.api.proto import inference_pb2 as pb
 from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
-from specray.errors import ConfigError, InvalidRequestError, OverloadedError, SpecrayError
+from specray.errors import InvalidRequestError, OverloadedError, SpecrayError
 from specray.serve import ray_compat
 from specray.serve.admission import SPARE_REQUESTS, Admission
 from specray.serve.tls import load_certificate
+
+logger = logging.getLogger(__name__)
 
 PREPARE_VARIABLE, PREPARE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", f"{__name__}.prepare"
 # gRPC refuses a larger message unread, but in its own words. One below this gets ours.
@@ -32,7 +34,9 @@ _LIMITED_METHODS = {  # with the type of each one's request
     "/specray.v1.Inference/Tokenize": pb.TokenizeRequest,
     "/specray.v1.Inference/Detokenize": pb.DetokenizeRequest,
 }
-_admissions: dict[str, Admission] = {}  # by the application's name
+# By the application's name, and by whether the calls only convert tokens, which needs no engine.
+_admissions: dict[tuple[str, bool], Admission] = {}
+_TOKEN_CALLS = "tokenize", "count_tokens"  # how their paths and methods end
 
 
 @functools.cache
@@ -46,9 +50,10 @@ def prepare() -> None:
 def add_servicers(servicer: Any, server: Any) -> None:
     """For Serve's `grpc_servicer_functions`. It runs before the gRPC server starts."""
     if not prepare.cache_info().currsize and any(ray_compat.http_tls_files()):
-        raise ConfigError(
-            f"HTTP has TLS, but gRPC would have none: set {PREPARE_VARIABLE} to {PREPARE} in "
-            "controller_options, as docs/deploy.md shows"
+        logger.warning(
+            "HTTP has TLS, but gRPC has none. Set %s to %s in controller_options.",
+            PREPARE_VARIABLE,
+            PREPARE,
         )
     ray_compat.cancel_abandoned_streams()
     logging.getLogger("asyncio").addFilter(_is_a_fault)
@@ -65,7 +70,7 @@ async def guard_http(
     """`handle` is that of the application which has the request, and `path` lies within it."""
     if not (limit := _find_limit(handle)):
         return await forward(scope, receive, send)
-    admission, receive = _find_admission(handle), _cut_off(receive)
+    admission, receive = _find_admission(handle, path), _cut_off(receive)
     # Only the Gateway knows which origins may read a reply, so it alone answers a browser's page.
     is_from_page = "origin" in Headers(scope=scope)
     if (scope["method"], path) == ("GET", "/health") and not is_from_page:
@@ -108,7 +113,7 @@ async def guard_grpc(
     limit = _find_limit(handle)
     if isinstance(request, InvalidRequestError):
         if limit:
-            _find_admission(handle).count_refusal(request)
+            _find_admission(handle, method).count_refusal(request)
         _refuse_call(context, request)
         return
     if method not in _LIMITED_METHODS or not limit:
@@ -116,7 +121,7 @@ async def guard_grpc(
             async for reply in replies:
                 yield reply
         return
-    admission = _find_admission(handle)
+    admission = _find_admission(handle, method)
     try:
         async with admission.admit(limit) as note_reply, aclosing(forward()) as replies:
             async for reply in replies:
@@ -146,13 +151,13 @@ def _find_limit(handle: Any) -> int:
     return max(0, ray_compat.max_ongoing_requests(handle) - SPARE_REQUESTS)
 
 
-def _find_admission(handle: Any) -> Admission:
+def _find_admission(handle: Any, route: str) -> Admission:
     async def call(method: str, *arguments: object) -> Any:
         return await handle.options(method_name=method, stream=False).remote(*arguments)
 
-    if handle.app_name not in _admissions:
-        _admissions[handle.app_name] = Admission(call)
-    return _admissions[handle.app_name]
+    if (key := (handle.app_name, route.lower().endswith(_TOKEN_CALLS))) not in _admissions:
+        _admissions[key] = Admission(call)
+    return _admissions[key]
 
 
 def _cut_off(receive: Receive) -> Receive:

@@ -45,6 +45,8 @@ class Reloader:
             logger.error(REFUSED, error.brief)
         except _NO_GATEWAY:
             logger.error("The Gateway did not answer; send the signal again.")
+        except Exception as error:  # no file may stop the server; its text may hold the key
+            logger.error(REFUSED, type(error).__name__)
         else:
             self._in_force = user_config
             logger.info("The settings have been read again.")

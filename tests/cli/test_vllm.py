@@ -133,7 +133,7 @@ def test_the_model_may_stand_anywhere(line):
     assert read(line)[0] == CommandConfig(model="m", served_model_name="a", api_key="k")
 
 
-@pytest.mark.parametrize("key", ["-a_b", "a_b.c=d", "123"])
+@pytest.mark.parametrize("key", ["-a_b", "--a_b", "a_b.c=d", "123"])
 def test_a_key_is_taken_as_it_is(key):
     assert read(f"m --api-key {key}")[0].api_key.get_secret_value() == key
 
@@ -179,6 +179,7 @@ def test_a_server_from_such_a_line_answers_to_each_name_with_its_defaults(tiny):
         ("--tokenizer-revision v2 --revision v1", "--tokenizer-revision is not supported"),
         ("--hf-token SECRET", "--hf-token is not supported: .*HF_TOKEN"),
         ("--api-key SECRET SECRET2", "--api-key takes one key"),
+        ("--api-key SECRET -SECRET2", "--api-key takes one key"),
         ("--api-kee=SECRET", "--api-kee is not supported; did you mean --api-key"),
         ("--quantization bitsandbytes", "quantization: .*not 'bitsandbytes'"),
         ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype: .*not 'fp8_e5m2'"),
@@ -258,11 +259,23 @@ def test_a_file_of_vllm_follows_the_same_table(tmp_path):
 
 def test_flags_override_a_file_under_any_of_their_names(tmp_path):
     (tmp_path / "a.yaml").write_text(FILE)
-    flags = "--enable-prefix-caching --enable-log-requests -sc.model d --served-model-name a b"
+    flags = "--enable-prefix-caching --enable-log-requests -sc.model d --served-model-name a b c"
     settings, _ = read(f"--config={tmp_path}/a.yaml {flags}")
     assert (settings.enable_prefix_caching, settings.log_requests) == (True, True)
     assert (settings.speculative_model, settings.proposers) == ("d", None)
-    assert settings.model_names == ("a", "b")
+    assert settings.model_names == ("a", "b", "c")
+
+
+@pytest.mark.parametrize("flag", ["--served-model-name", "--api-key"])
+def test_a_model_after_one_name_or_key_overrides_the_files(tmp_path, flag):
+    (tmp_path / "a.yaml").write_text("model: org/file")
+    assert read(f"{flag} a org/given --config {tmp_path}/a.yaml")[0].model == "org/given"
+
+
+def test_a_second_key_is_not_taken_for_the_model(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: org/file")
+    with pytest.raises(ConfigError, match="takes one key"):
+        read(f"--api-key a b --config {tmp_path}/a.yaml")
 
 
 def test_reading_again_sees_the_changed_file_and_prints_nothing(tmp_path, capsys):

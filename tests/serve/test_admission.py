@@ -117,6 +117,19 @@ def test_a_refusal_has_the_body_of_its_dialect(run):
     run(scenario)
 
 
+def test_a_full_queue_leaves_room_for_tokenizing(run):
+    async def scenario(gateway):
+        await gateway.fill()
+        calls = gateway.grpc("Detokenize"), gateway.http.post("/v1/messages/count_tokens")
+        waiting = asyncio.gather(*calls)
+        await settle()
+        gateway.answers.set()
+        code, reply = await waiting
+        assert (code, reply.status_code) == ("OK", 200)
+
+    run(scenario)
+
+
 def test_a_full_queue_refuses_no_call_without_a_prompt(run):
     async def scenario(gateway):
         await gateway.fill()

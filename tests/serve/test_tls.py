@@ -7,6 +7,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import httpx
@@ -150,10 +151,12 @@ def test_a_client_refuses_a_file_without_certificates(path):
         Client(tls=path)
 
 
-def test_a_proxy_does_not_start_grpc_in_plain_text_beside_https(monkeypatch):
+def test_a_proxy_warns_of_grpc_in_plain_text_beside_https(monkeypatch, caplog):
+    for name in ("cancel_abandoned_streams", "wrap_http_requests"):
+        monkeypatch.setattr(ray_compat, name, Mock())
     monkeypatch.setattr(ray_compat, "http_tls_files", lambda: ("cert.pem", "key.pem"))
-    with pytest.raises(ConfigError, match=proxy.PREPARE_VARIABLE):
-        proxy.add_servicers(None, None)
+    proxy.add_servicers(Mock(), Mock(service_handler_factory=Mock(__self__=Mock())))
+    assert proxy.PREPARE_VARIABLE in caplog.text
 
 
 def test_the_serve_configs_and_the_docs_example_prepare_the_proxy():

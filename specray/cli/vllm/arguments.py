@@ -6,6 +6,7 @@ dot for one key of a JSON value.
 
 import argparse
 import difflib
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -67,6 +68,8 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     namespace, rest = parser.parse_known_args(words)
     given = vars(namespace)
     if unknown := [word for word in rest if word.startswith("-")]:
+        if words[words.index(unknown[0]) - 2] == "--api-key" and not unknown[0].startswith("--"):
+            raise ConfigError("--api-key takes one key")  # which must not be quoted
         _refuse_unknown(unknown[0].partition("=")[0])
     if len(models := {*rest, *([given["model"]] if "model" in given else [])}) > 1:
         raise ConfigError(f"give one model, not {len(models)}; is a value's flag missing?")
@@ -112,13 +115,22 @@ def _normalize(arguments: Sequence[str]) -> Iterator[str]:
     for word in words:
         if match := _FLAG.fullmatch(word):
             word = match[1].replace("_", "-") + word[match.end(1) :]
-        if word == "--api-key":
-            key = next(words, "")
-            # A random key may start with a dash, which argparse would take for a flag.
-            is_dashed = key.startswith("-") and not key.startswith("--")
-            yield from [f"{word}={key}"] if is_dashed else [word, *_normalize([key])]
+        name = word.removeprefix("--").replace("-", "_")
+        if word.startswith("--") and name in CommandConfig.model_fields and _TAKES[name]:
+            values = list(itertools.islice(words, 1))
+            # A key or a name may start with a dash, which argparse would take for a flag.
+            if values and values[0].startswith("-") and not _is_known_flag(values[0]):
+                yield f"{word}={values[0]}"
+            else:
+                yield from [word, *_normalize(values)]
         elif word != "--":
             yield word
+
+
+def _is_known_flag(word: str) -> bool:
+    flag = word.partition("=")[0].partition(".")[0]
+    name = flag.removeprefix("--").replace("-", "_").removeprefix("no_")
+    return name in _TAKES or flag in _SHORT_FORMS.values()
 
 
 def _refuse_unknown(flag: str) -> NoReturn:
