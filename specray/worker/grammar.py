@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from specray.config import MAX_DRAFT_LEN
 from specray.errors import InvalidRequestError
 from specray.models.specs.model import ModelSpec
 from specray.protocol.drafts import Draft
@@ -117,10 +116,10 @@ class Constraint:
 
     @property
     def forced(self) -> list[int]:
-        """The tokens that must come next, as many as a draft can hold."""
+        """The tokens that must come next."""
         if self._has_ended or self._forces_too_much():
             return []
-        return self._matcher.compute_ff_tokens()[:MAX_DRAFT_LEN]
+        return self._matcher.compute_ff_tokens()
 
     @property
     def error(self) -> str:

@@ -90,8 +90,9 @@ def test_a_schema_that_is_slow_to_compile_holds_up_nobody(server, client):
     def ask(word):
         return client.generate("a", structured_outputs={"choice": [word]})[0].text
 
-    names = [f"{i * 7919 % 10007}field{i}" for i in range(3000)]
-    heavy = {"type": "object", "properties": {name: {"maximum": i} for i, name in enumerate(names)}}
+    names = [f"{i * 7919 % 10007}field{i}" for i in range(6000)]
+    heavy = {"type": "object", "properties": {name: {} for name in names}}
+    heavy["required"] = names
     short, words = SamplingParams(max_tokens=2), [f"ok{i}" for i in range(10)]
     assert ask("ok") == "ok"  # the first grammar also loads the tokenizer
     with ThreadPoolExecutor(1) as pool:

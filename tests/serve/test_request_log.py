@@ -134,12 +134,12 @@ def test_both_protocols_return_the_id(server, given):
     reply = server.http.post("/v1/completions", json=BODY, headers=given)
     ids = reply.headers.get_list("x-request-id")
     with grpc.insecure_channel(server.grpc_address) as channel:
-        stub, request = InferenceStub(channel), GenerateRequest(sampling={"max_tokens": 2})
-        refused = stub.Generate.future(request, metadata=server.metadata + given)
-        request.prompt = "hi"
+        stub = InferenceStub(channel)
+        request = GenerateRequest(prompt="hi", sampling={"max_tokens": 2})
+        _, whole = stub.Generate.with_call(request, metadata=server.metadata + given)
         streamed = stub.GenerateStream(request, metadata=server.metadata + given)
         list(streamed)
-        ids += [dict(call.trailing_metadata())["x-request-id"] for call in (refused, streamed)]
+        ids += [dict(call.trailing_metadata())["x-request-id"] for call in (whole, streamed)]
     assert ids == ["mine"] * 3 if given else len(set(ids)) == len(ids) == 3
 
 

@@ -126,7 +126,7 @@ def reloaded(server, text, answer):
         reload(text, answer)
         yield
     finally:
-        reload(first, "has been read again")
+        reload(first, "read again")
 
 
 @pytest.mark.ray
