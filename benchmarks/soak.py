@@ -61,13 +61,14 @@ async def run_round(server: Server, numbers: range) -> None:
 
 
 def megabytes(server: Server) -> dict[str, float]:
-    """Each process's private memory, by its name and pid."""
+    """Each process's resident memory, without mapped files, by its name and pid."""
     sizes = {}
     for process in [server.process, *server.process.children(recursive=True)]:
         words = process.cmdline()
         script = next((word for word in words[:3] if word.endswith(".py")), words[0])
         name = Path(script).stem.rpartition(":")[2] if process != server.process else "command"
-        sizes[f"{name} {process.pid}"] = process.memory_full_info().uss / 1e6
+        memory = process.memory_info()
+        sizes[f"{name} {process.pid}"] = (memory.rss - memory.shared) / 1e6
     return sizes
 
 

@@ -84,6 +84,26 @@ def cancel_abandoned_streams() -> None:
     ProxyResponseGenerator.__init__ = initialize_and_watch  # type: ignore[method-assign,assignment]
 
 
+@functools.cache
+def finish_cancelled_reads() -> None:
+    """Lets a read of a gRPC stream run to its end when its task is cancelled.
+
+    grpcio 1.86 otherwise never frees what the read holds: about 4 kB for each client that leaves.
+    """
+    from grpc.aio._call import _StreamResponseMixin
+
+    read = _StreamResponseMixin._read
+
+    async def read_shielded(call: Any) -> Any:
+        try:
+            return await asyncio.shield(read(call))
+        except asyncio.CancelledError:
+            call.cancel()  # which ends the read
+            raise
+
+    _StreamResponseMixin._read = read_shielded
+
+
 def http_tls_files() -> tuple[str | None, str | None]:
     """The certificate's file and the key's, in the `http_options` of the Serve that is running."""
     from ray.serve.context import _get_global_client

@@ -244,3 +244,22 @@ def test_the_proxy_parses_our_methods_with_our_functions():
         return {name: each.request_deserializer for name, each in handlers._method_handlers.items()}
 
     assert [name for name, parser in asyncio.run(parsers()).items() if parser is len] == [method]
+
+
+def test_a_cancelled_read_of_a_grpc_stream_ends_the_call_and_is_not_interrupted():
+    async def cancel_a_read():
+        ended, message = asyncio.Event(), asyncio.Future()
+        call = SimpleNamespace(_preparation=asyncio.sleep(0), cancel=ended.set)
+        call._cython_call = SimpleNamespace(receive_serialized_message=lambda: message)
+        reading = asyncio.create_task(grpc.aio._call._StreamResponseMixin._read(call))
+        for _ in range(5):
+            await asyncio.sleep(0)
+        reading.cancel()
+        await asyncio.wait([reading])
+        outcome = reading.cancelled(), ended.is_set(), message.cancelled()
+        message.set_result(grpc.aio.EOF)
+        await asyncio.sleep(0)
+        return outcome
+
+    ray_compat.finish_cancelled_reads()
+    assert asyncio.run(cancel_a_read()) == (True, True, False)
