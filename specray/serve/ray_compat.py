@@ -101,7 +101,7 @@ def finish_cancelled_reads() -> None:
             call.cancel()  # which ends the read
             raise
 
-    _StreamResponseMixin._read = read_shielded
+    _StreamResponseMixin._read = read_shielded  # type: ignore[method-assign,assignment]
 
 
 def http_tls_files() -> tuple[str | None, str | None]:

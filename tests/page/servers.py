@@ -11,27 +11,27 @@ from tests.support.replies import ScriptedServer
 
 
 class PausingServer(ScriptedServer):
-    """After `pause_at`, the model waits once it has written that character, until `resume`."""
+    """After `pause_at`, the model waits once it has written that character, until the next call."""
 
     def __init__(self, model, **settings):
         super().__init__(model, **settings)
-        self._pause_id, self._resumed = None, threading.Event()
+        self._pause = None, threading.Event()
         script = self.replies._script
 
         def pausing_script(context):
-            if context[-1] == self._pause_id:  # an ASCII character's token id is its code
-                self._resumed.wait(120)
+            token_id, resumed = self._pause
+            if context[-1] == token_id:  # an ASCII character's token id is its code
+                resumed.wait(120)
             return script(context)
 
         self.replies._script = pausing_script
 
     def pause_at(self, character):
-        self._resumed.clear()
-        self._pause_id = ord(character)
+        (_, resumed), self._pause = self._pause, (character and ord(character), threading.Event())
+        resumed.set()
 
     def resume(self):
-        self._pause_id = None
-        self._resumed.set()
+        self.pause_at(None)
 
 
 class Forwarder(socketserver.ThreadingTCPServer):

@@ -108,12 +108,14 @@ def test_the_comparison_admits_different_texts_and_other_traffic(page, server):
 
 
 def test_a_gain_that_fewer_passes_cannot_explain_is_called_noise(page, server):
-    server.will_say("abcd", "ab#d")
-    server.pause_at("#")
+    server.will_say("ab%d", "ab#d")
+    server.pause_at("%")  # a run has a speed only if it comes in several chunks
     # The page's clock goes on by a millisecond each time that it is read, unless the test moves it.
     page.open(server.url).driver.execute_script("time = 0; performance.now = () => ++time")
     page.begin("go", "#compare")
-    page.expect(".text", "abcd", "ab#")
+    page.expect(".text", "ab%", "")
+    server.pause_at("#")
+    page.expect(".text", "ab%d", "ab#")
     page.driver.execute_script("time += 10_000")
     server.resume()
     page.finish()
