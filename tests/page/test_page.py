@@ -246,10 +246,10 @@ def test_a_model_without_a_template_continues_the_prompt(page, chat_model, tmp_p
         server.will_say(" a time", " three", " three")
         page.open(server.url).send("Once upon")
         page.send("One two", "#compare")
+        assert page.find("#no-template").is_displayed()
     assert page.texts(".text") == [" a time", " three", " three"]
     prompts = [prompt.removeprefix("<s>") for prompt in server.replies.prompts]
     assert prompts == ["Once upon", "One two", "One two"]
-    assert page.find("#no-template").is_displayed()
 
 
 def test_it_works_under_a_route_prefix_and_without_metrics(page, chat_model, monkeypatch):
