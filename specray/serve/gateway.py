@@ -27,7 +27,7 @@ from specray.resolved import ResolvedConfig
 from specray.serve import logs
 from specray.serve.exporter import MetricsExporter
 from specray.serve.grpc_methods import GrpcMethods
-from specray.serve.ray_compat import finish_cancelled_reads
+from specray.serve.ray_compat import free_failed_batches
 from specray.serve.readiness import Readiness
 from specray.serve.relay import Relay, RetryPolicy
 from specray.serve.tuning import REFUSED, Tuning, apply_user_config
@@ -55,7 +55,7 @@ class Gateway(GrpcMethods):
     ) -> None:
         # By default a thread that reads a large request makes the loop wait 5 ms at each call.
         sys.setswitchinterval(0.0005)
-        finish_cancelled_reads()
+        free_failed_batches()
         config, spec = settings.config, resolved.target.model
         logs.configure("gateway", config.log_format)
         self._config, self._resolved = config, resolved

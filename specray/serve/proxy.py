@@ -56,7 +56,7 @@ def add_servicers(servicer: Any, server: Any) -> None:
             PREPARE,
         )
     ray_compat.cancel_abandoned_streams()
-    ray_compat.finish_cancelled_reads()
+    ray_compat.free_failed_batches()
     logging.getLogger("asyncio").addFilter(_is_a_fault)
     ray_compat.wrap_http_requests(guard_http)
     ray_compat.wrap_grpc_calls(server, guard_grpc)

@@ -5,8 +5,10 @@ sets that environment, imports this module first.
 """
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import importlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 CHECKED_RAY_VERSION = "2.61"  # pyproject.toml allows no other
@@ -21,20 +23,23 @@ AddPort = Callable[..., int]
 
 
 def init_local(**options: Any) -> None:
-    """Starts a Ray on loopback, without its API server.
+    """Starts a Ray on loopback, without its API server and its autoscaler.
 
     The API server asks the clouds' metadata addresses where it runs, even with usage stats off.
-    Serve works without it. If Ray has renamed the method, this raises before anything starts.
+    The autoscaler takes 50 MB, and has no node to add. Serve works without both. If Ray has renamed
+    a method, this raises before anything starts.
     """
     import ray
     from ray._private.node import Node
 
-    start_api_server = Node.start_api_server
-    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    skipped = {name: getattr(Node, name) for name in ("start_api_server", "start_monitor")}
+    for name in skipped:
+        setattr(Node, name, lambda *_, **__: None)
     try:
         ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **options)
     finally:
-        Node.start_api_server = start_api_server  # type: ignore[method-assign]
+        for name, method in skipped.items():
+            setattr(Node, name, method)
 
 
 def start_worker_node(options: dict[str, Any]) -> object:
@@ -85,23 +90,42 @@ def cancel_abandoned_streams() -> None:
 
 
 @functools.cache
-def finish_cancelled_reads() -> None:
-    """Lets a read of a gRPC stream run to its end when its task is cancelled.
+def free_failed_batches() -> None:
+    """Has grpcio free the buffers of a read or write that fails or is cancelled.
 
-    grpcio 1.86 otherwise never frees what the read holds: about 4 kB for each client that leaves.
+    Version 1.86 frees them only after a success, and so leaks up to 4 kB for a client that leaves.
     """
-    from grpc.aio._call import _StreamResponseMixin
+    cygrpc: Any = importlib.import_module("grpc._cython.cygrpc")
+    execute_batch = cygrpc.execute_batch
 
-    read = _StreamResponseMixin._read
+    async def execute_and_free(*arguments: object) -> None:
+        await run_to_end(execute_batch(*arguments))
 
-    async def read_shielded(call: Any) -> Any:
-        try:
-            return await asyncio.shield(read(call))
-        except asyncio.CancelledError:
-            call.cancel()  # which ends the read
-            raise
+    cygrpc.execute_batch = execute_and_free
 
-    _StreamResponseMixin._read = read_shielded  # type: ignore[method-assign,assignment]
+
+def run_to_end(batch: Coroutine[Any, None, None]) -> asyncio.Future[None]:
+    """Starts a coroutine that awaits one future, and resumes it however that future ends.
+
+    The future returned has the same outcome. Cancelling it leaves the coroutine alone.
+    """
+    awaited: asyncio.Future[None] = batch.send(None)
+    outcome = awaited.get_loop().create_future()
+
+    def resume(_: object) -> None:
+        # Thrown into an `await`, StopIteration ends it as a result would (PEP 380).
+        with contextlib.suppress(StopIteration):
+            batch.throw(StopIteration())
+        error = awaited.exception()
+        if outcome.cancelled():
+            return
+        if error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    awaited.add_done_callback(resume)
+    return outcome
 
 
 def http_tls_files() -> tuple[str | None, str | None]:

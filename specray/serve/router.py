@@ -14,6 +14,7 @@ from specray.serve import logs
 from specray.serve.engine_service import EngineService
 from specray.serve.gc_settings import keep_collections_out_of_steps
 from specray.serve.placement import Placement
+from specray.serve.ray_compat import free_failed_batches
 from specray.serve.watch import CHECKS_PER_TIMEOUT
 from specray.serve.worker_group import WorkerGroup
 
@@ -27,6 +28,7 @@ class Router(EngineService):
         logs.configure("router", log_format)
         # By default a busy event loop could keep the engine from the GIL for 5 ms at a time.
         sys.setswitchinterval(0.0002)
+        free_failed_batches()
         self._stopping = False
         self._group = WorkerGroup(resolved, placement, hang_timeout_s)
         try:

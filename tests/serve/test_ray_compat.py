@@ -13,6 +13,7 @@ from unittest.mock import Mock
 import grpc
 import pytest
 import ray
+from grpc._cython import cygrpc
 from grpc.aio._server import Server
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import ray_constants
@@ -64,14 +65,15 @@ def test_the_constants_are_rays():
     assert DeploymentID("Router", "app").to_replica_actor_class_name().startswith(replica)
 
 
-def test_the_api_server_is_off_while_a_local_ray_starts(monkeypatch):
-    assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
+@pytest.mark.parametrize("name", ["start_api_server", "start_monitor"])
+def test_the_api_server_and_the_autoscaler_are_off_while_a_local_ray_starts(monkeypatch, name):
+    assert f"self.{name}(" in inspect.getsource(Node.start_head_processes)
     assert '"_node_ip_address"' in inspect.getsource(ray.init)
-    original, during = Node.start_api_server, []
-    monkeypatch.setattr(ray, "init", lambda *_, **__: during.append(Node.start_api_server))
+    original, during = getattr(Node, name), []
+    monkeypatch.setattr(ray, "init", lambda *_, **__: during.append(getattr(Node, name)))
     ray_compat.init_local()
-    assert during != [original] == [Node.start_api_server]
-    monkeypatch.delattr(Node, "start_api_server")
+    assert during != [original] == [getattr(Node, name)]
+    monkeypatch.delattr(Node, name)
     with pytest.raises(AttributeError):
         ray_compat.init_local()
     assert len(during) == 1
@@ -246,20 +248,64 @@ def test_the_proxy_parses_our_methods_with_our_functions():
     assert [name for name, parser in asyncio.run(parsers()).items() if parser is len] == [method]
 
 
-def test_a_cancelled_read_of_a_grpc_stream_ends_the_call_and_is_not_interrupted():
-    async def cancel_a_read():
-        ended, message = asyncio.Event(), asyncio.Future()
-        call = SimpleNamespace(_preparation=asyncio.sleep(0), cancel=ended.set)
-        call._cython_call = SimpleNamespace(receive_serialized_message=lambda: message)
-        reading = asyncio.create_task(grpc.aio._call._StreamResponseMixin._read(call))
-        for _ in range(5):
-            await asyncio.sleep(0)
-        reading.cancel()
-        await asyncio.wait([reading])
-        outcome = reading.cancelled(), ended.is_set(), message.cancelled()
-        message.set_result(grpc.aio.EOF)
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_batch_frees_its_buffers_however_it_ends_and_no_sooner(fails, is_cancelled):
+    freed, error = [], OSError("the client has left")
+
+    async def batch(ended):
+        await ended
+        freed.append(True)
+
+    async def run():
+        ended = asyncio.Future()
+        outcome = ray_compat.run_to_end(batch(ended))
+        if is_cancelled:
+            outcome.cancel()
+        await asyncio.sleep(0)
+        assert not freed  # gRPC's core is still using them
+        ended.set_exception(error) if fails else ended.set_result(None)
         await asyncio.sleep(0)
         return outcome
 
-    ray_compat.finish_cancelled_reads()
-    assert asyncio.run(cancel_a_read()) == (True, True, False)
+    outcome = asyncio.run(run())
+    assert freed and outcome.cancelled() == is_cancelled
+    assert is_cancelled or outcome.exception() is (error if fails else None)
+
+
+def test_every_batch_of_an_abandoned_grpc_stream_runs_to_its_end(monkeypatch):
+    batches, run_to_end = [], ray_compat.run_to_end
+    monkeypatch.setattr(cygrpc, "execute_batch", cygrpc.execute_batch)  # so that it is put back
+    monkeypatch.setattr(ray_compat, "run_to_end", lambda b: batches.append(b) or run_to_end(b))
+    ray_compat.free_failed_batches.__wrapped__()
+    failures = []
+
+    async def abandon():
+        handled = asyncio.Event()
+
+        async def reply(request, context):
+            await context.write(request)
+            try:
+                await asyncio.Future()
+            except asyncio.CancelledError:  # Serve's replicas also write after it
+                failures.extend(
+                    await asyncio.gather(context.write(b"late"), return_exceptions=True)
+                )
+                handled.set()
+                raise
+
+        server, methods = grpc.aio.server(), {"m": grpc.unary_stream_rpc_method_handler(reply)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("s", methods)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            call = channel.unary_stream("/s/m")(b"hello")
+            assert await call.read() == b"hello"
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(call.read(), 0.05)
+            await asyncio.wait_for(handled.wait(), 30)
+        await server.stop(None)
+
+    asyncio.run(abandon())
+    assert [type(failure) for failure in failures] == [cygrpc.ExecuteBatchError]
+    assert batches and all(batch.cr_frame is None for batch in batches)

@@ -28,7 +28,9 @@ def _audit(event, arguments):
 
 
 sys.addaudithook(_audit)
-gc.set_threshold(100_000)  # as in conftest.py, for quicker imports
+# As in conftest.py, for quicker imports. A benchmark must see the collector that users have.
+if "PYTEST_VERSION" in os.environ:
+    gc.set_threshold(100_000)
 
 if "FORK_SERVER" in os.environ:  # the forks inherit the hook from their server
     import fork_server
