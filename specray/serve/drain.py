@@ -9,7 +9,7 @@ import time
 import ray
 from ray.util.state import list_actors
 
-from specray.errors import ConfigError
+from specray.errors import ConfigError, UnavailableError
 from specray.serve.control import call_gateways
 from specray.serve.ray_compat import CLI_MODULE, HEAD_NODE_RESOURCE, SERVE_ACTOR_CLASSES
 
@@ -18,7 +18,7 @@ _FLUSH_S = 0.5  # for the proxy to write the last messages
 
 
 def drain_gateways(timeout_s: float) -> None:
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(UnavailableError):  # then there is nothing more to wait for
         call_gateways("drain", timeout_s=timeout_s)
     time.sleep(_FLUSH_S)
 

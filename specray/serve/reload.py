@@ -5,11 +5,8 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-
 from specray.config import ServeConfig
-from specray.errors import ConfigError
+from specray.errors import ConfigError, UnavailableError
 from specray.serve.control import call_gateways
 from specray.serve.tuning import REFUSED, write_user_config
 
@@ -17,7 +14,6 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 10.0
 _RESTORE_PERIOD_S = 3.0
-_NO_GATEWAY = (RayError, RayServeException, TimeoutError)
 
 
 class Reloader:
@@ -43,7 +39,7 @@ class Reloader:
                 raise ConfigError(refusal)
         except ConfigError as error:
             logger.error(REFUSED, error.brief)
-        except _NO_GATEWAY:
+        except UnavailableError:
             logger.error("The Gateway did not answer; send the signal again.")
         except Exception as error:  # no file may stop the server; its text may hold the key
             logger.error(REFUSED, type(error).__name__)
@@ -56,5 +52,5 @@ class Reloader:
         try:
             if self._in_force is not None:
                 call_gateways("retune", self._in_force, timeout_s=_TIMEOUT_S)
-        except _NO_GATEWAY:
+        except UnavailableError:
             logger.warning("The Gateway does not answer.")

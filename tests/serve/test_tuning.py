@@ -14,7 +14,7 @@ from specray.config import CommandConfig
 from specray.errors import ConfigError, UnknownModelError
 from specray.serve.tuning import write_user_config
 from tests.support.in_process import InProcessServer
-from tests.support.server import wait_for
+from tests.support.server import Server, is_alive, wait_for
 
 STARTED_WITH = {"num_speculative_tokens": 4, "proposers": "draft", "served_model_name": "tiny"}
 
@@ -140,3 +140,25 @@ def test_sigusr1_reloads_the_file_and_restarts_nothing(server, client):
             assert draft_length(client) == 1
     assert server.status()["tuning"]["num_speculative_tokens"] == 4
     assert server.status()["workers"] == workers
+
+
+@pytest.mark.ray
+def test_a_gateway_that_restarts_gets_the_reloaded_settings(tiny, tmp_path):
+    def tuned():
+        with contextlib.suppress(ValueError):  # while it restarts, the proxy answers in plain text
+            return server.status()["tuning"]["num_speculative_tokens"] == 1
+
+    def find_gateway():
+        children = server.process.children(recursive=True)
+        return next(each for each in children if ":Gateway" in " ".join(each.cmdline()))
+
+    (config := tmp_path / "config.yaml").write_text("num_speculative_tokens: 4")
+    with Server(tmp_path, tiny, "--config", config) as server:
+        config.write_text("num_speculative_tokens: 1")
+        server.process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: "read again" in server.log.read_text(), 60, "the reload")
+        (gateway := find_gateway()).kill()
+        wait_for(lambda: not is_alive(gateway), 30, "the Gateway's end")
+        wait_for(tuned, 120, "the new Gateway to have the settings", pause=0.3)
+        find_gateway().kill()
+    assert server.process.returncode == 0, "without a Gateway to drain, it still stops cleanly"
