@@ -13,27 +13,27 @@ DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class EngineConfig(Strict):
-    model: str = Field(DEFAULT_MODEL, min_length=1, description="A hub name or a folder.")
-    speculative_model: str | None = Field(
-        None, min_length=1, description="A draft model or a head: a hub name or a folder."
+    model: Name = Field(DEFAULT_MODEL, description="A hub name or a folder.")
+    speculative_model: Name | None = Field(
+        None, description="A draft model or a head: a hub name or a folder."
     )
-    revision: str | None = Field(
-        None, min_length=1, description="The target's branch, tag or commit on the hub."
+    revision: Name | None = Field(
+        None, description="The target's branch, tag or commit on the hub."
     )
-    tokenizer: str | None = Field(
-        None, min_length=1, description="A hub name or a folder, to use its tokenizer and template."
+    tokenizer: Name | None = Field(
+        None, description="A hub name or a folder, to use its tokenizer and template."
     )
-    chat_template: str | None = Field(
-        None, min_length=1, description="A Jinja file, or its text. Default: the model's own."
+    chat_template: Name | None = Field(
+        None, description="A Jinja file, or its text. Default: the model's own."
     )
-    tool_call_parser: str | None = Field(
-        None, min_length=1, description="The format of tool calls. Default: the template's."
+    tool_call_parser: Name | None = Field(
+        None, description="The format of tool calls. Default: the template's."
     )
-    reasoning_parser: str | None = Field(
-        None, min_length=1, description="The format of reasoning, or none. Default: the template's."
+    reasoning_parser: Name | None = Field(
+        None, description="The format of reasoning, or none. Default: the template's."
     )
-    download_dir: str | None = Field(
-        None, min_length=1, description="Where downloads are kept. Default: the hub's own cache."
+    download_dir: Name | None = Field(
+        None, description="Where downloads are kept. Default: the hub's own cache."
     )
     generation_config: Name = Field(
         "auto", description="Sampling defaults: auto (the model's), vllm (neutral), or a folder."

@@ -112,7 +112,7 @@ class ServeConfig(EngineConfig):
 class CommandConfig(ServeConfig):
     """What `specray serve` adds. Under `serve deploy`, these are Serve's own settings."""
 
-    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    host: Name = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
     ssl_certfile: Name | None = Field(None, description="A PEM file, for TLS on both protocols.")

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from specray.errors import OverloadedError, SpecrayError
+from specray.serve.readiness import Readiness
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Admission:
     """For one Gateway, whose methods `call_gateway` calls by name."""
 
     def __init__(self, call_gateway: Callable[..., Awaitable[Any]]) -> None:
+        self.readiness = Readiness(self._ask_readiness, _HEALTH_WAIT_S)
         self._call_gateway = call_gateway
         self._unanswered: set[object] = set()
         self._num_arrived = self._num_forwarded = 0
@@ -41,8 +43,6 @@ class Admission:
         self._pause: asyncio.Task[None] | None = None
         self._refusals: Counter[str] = Counter()  # by code; those that the Gateway has yet to hear
         self._reporting: asyncio.Task[None] | None = None
-        self._asking: asyncio.Task[None] | None = None
-        self._is_ready: bool | None = None
 
     @contextlib.asynccontextmanager
     async def admit(self, limit: int) -> AsyncIterator[Callable[[], None]]:
@@ -55,8 +55,8 @@ class Admission:
             raise OverloadedError(
                 f"the queue is full, with {num_waiting} answers under way; try again shortly"
             )
-        if not self._asking:  # so that the first probe of all finds an answer, even in a burst
-            self._asking = _start(self._ask_readiness())
+        if self.readiness.last_answer is None:
+            self.readiness.refresh()  # so that the first probe finds an answer, even in a burst
         request = object()
         self._unanswered.add(request)
         try:
@@ -70,19 +70,11 @@ class Admission:
         if not self._reporting or self._reporting.done():
             self._reporting = _start(self._report())
 
-    async def is_ready(self) -> bool:
-        """The Gateway's answer to one shared question. If that is late, its answer before."""
-        if not self._asking or self._asking.done():
-            self._asking = _start(self._ask_readiness())
-        timeout = None if self._is_ready is None else _HEALTH_WAIT_S
-        await asyncio.wait([self._asking], timeout=timeout)
-        return bool(self._is_ready)
-
-    async def _ask_readiness(self) -> None:
+    async def _ask_readiness(self) -> bool:
         try:
-            self._is_ready = await asyncio.wait_for(self._call_gateway("is_ready"), _GATEWAY_WAIT_S)
+            return bool(await asyncio.wait_for(self._call_gateway("is_ready"), _GATEWAY_WAIT_S))
         except Exception:
-            self._is_ready = False
+            return False
 
     async def _wait_for_turn(self) -> None:
         async with self._turn:

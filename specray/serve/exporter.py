@@ -14,7 +14,6 @@ from specray.serve.metrics import PREFIX, seconds_histogram
 class MetricsExporter:
     def __init__(self, model_name: str) -> None:
         self.num_errors = Counter(dict.fromkeys(CODES, 0))  # a rate needs the 0 before a first one
-        self.is_config_refused = False
         self._model_name = model_name
         self._total = seconds_histogram("e2e_request_latency", "From arrival to the reply's end.")
         self._queue = seconds_histogram("request_queue_time", "Until an engine began to read it.")
@@ -31,13 +30,15 @@ class MetricsExporter:
         if record.queue_s is not None:
             self._queue.labels(record.profile).observe(record.queue_s)
 
-    def render(self, by_replica: Mapping[str, Iterable[Metric]], num_resumed: int) -> bytes:
+    def render(
+        self, by_replica: Mapping[str, Iterable[Metric]], num_resumed: int, is_config_refused: bool
+    ) -> bytes:
         self._seen |= by_replica.keys()
         self._most_replicas = max(self._most_replicas, len(by_replica))
         # The difference falls when a replica that missed a scrape answers again.
         self._num_restarts = max(self._num_restarts, len(self._seen) - self._most_replicas)
         self._families = {}
-        for family in self._collect_own(len(by_replica), num_resumed):
+        for family in self._collect_own(len(by_replica), num_resumed, is_config_refused):
             self._add(family)
         for replica, families in by_replica.items():
             for family in families:
@@ -49,10 +50,12 @@ class MetricsExporter:
     def collect(self) -> Iterable[Metric]:
         return self._families.values()
 
-    def _collect_own(self, num_replicas: int, num_resumed: int) -> Iterator[Metric]:
+    def _collect_own(
+        self, num_replicas: int, num_resumed: int, is_config_refused: bool
+    ) -> Iterator[Metric]:
         for name, value, meaning in [
             ("num_replicas", num_replicas, "That can serve."),
-            ("config_refused", self.is_config_refused, "1 if the last user_config was refused."),
+            ("config_refused", is_config_refused, "1 if the last user_config was refused."),
         ]:
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
         for name, value, meaning in [

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 _DRAIN_POLL_S = 0.1
 _LIMIT_TTL_S = 5.0  # how long the replicas' max_model_len is remembered
 _LIMIT_TIMEOUT_S = 1.0
+_READINESS_WAIT_S = 0.3
 
 
 class GatewaySettings(NamedTuple):
@@ -65,7 +66,7 @@ class Gateway(GrpcMethods):
         self._refusal: str | None = None  # of the last user_config
         retries = RetryPolicy(config.hang_timeout_s, config.max_retries, config.recovery_timeout_s)
         self._relay = Relay(router, spec.identity, retries)
-        self._readiness = Readiness(lambda: self._relay.ask_all("max_model_len"))
+        self._readiness = Readiness(self._has_replica, _READINESS_WAIT_S)
         self._draining = False
         self._max_model_len, self._limit_expires = self.frontend.max_model_len, 0.0
         self._capacity = Capacity(config.count_most_answers(resolved.target.max_num_seqs))
@@ -82,7 +83,6 @@ class Gateway(GrpcMethods):
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this. It never raises, since Serve would then stop the Gateway."""
         self._refusal = await self.retune(user_config)
-        self._exporter.is_config_refused = bool(self._refusal)
         if self._refusal:
             logger.error(REFUSED, self._refusal)
 
@@ -172,7 +172,7 @@ class Gateway(GrpcMethods):
 
     async def metrics(self) -> bytes:
         by_replica = dict(await self._relay.ask_all("metrics"))
-        return self._exporter.render(by_replica, self._relay.num_resumed)
+        return self._exporter.render(by_replica, self._relay.num_resumed, bool(self._refusal))
 
     async def drain(self) -> None:
         """Refuse new requests, and return when the last has ended. No route leads here."""
@@ -181,6 +181,14 @@ class Gateway(GrpcMethods):
             await asyncio.sleep(_DRAIN_POLL_S)
         if self._spans:
             await asyncio.to_thread(self._spans.flush)
+
+    async def _has_replica(self) -> bool:
+        has_replica = bool(await self._relay.ask_all("max_model_len"))
+        if self._readiness.last_answer and not has_replica:
+            logger.error("No replica can serve.")
+        elif self._readiness.last_answer is False and has_replica:
+            logger.info("A replica can serve again.")
+        return has_replica
 
     def _tune(self, tuning: Tuning) -> None:
         names, self._tuning = self._config.model_names, tuning

@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specray.api.dialects.grpc.limits import parse_within_limits
+from specray.api.dialects.http_errors import error_response
 from specray.api.limits import MAX_BODY_BYTES
 from specray.api.proto import inference_pb2 as pb
 from specray.api.proto.inference_pb2_grpc import add_InferenceServicer_to_server
@@ -75,7 +76,7 @@ async def guard_http(
     # Only the Gateway knows which origins may read a reply, so it alone answers a browser's page.
     is_from_page = "origin" in Headers(scope=scope)
     if (scope["method"], path) == ("GET", "/health") and not is_from_page:
-        ready = await admission.is_ready()
+        ready = await admission.readiness.get()
         return await JSONResponse({"ready": ready}, 200 if ready else 503)(scope, receive, send)
     if scope["method"] != "POST" or is_from_page:
         return await forward(scope, receive, send)
@@ -89,7 +90,7 @@ async def guard_http(
             await forward(scope, receive, send_reply)
     except OverloadedError as error:
         admission.count_refusal(error)
-        await _refusal(error, path)(scope, receive, send)
+        await error_response(path, error)(scope, receive, send)
 
 
 def find_parser(method: str) -> Callable[[bytes], object]:
@@ -177,14 +178,3 @@ def _cut_off(receive: Receive) -> Receive:
         return message
 
     return receive_within_limit
-
-
-def _refusal(error: OverloadedError, path: str) -> JSONResponse:
-    """As the Gateway writes it. Importing its dialects would load torch into the proxy."""
-    body: dict[str, Any]
-    if path.startswith("/v1/messages"):
-        body = {"type": "error", "error": {"type": "rate_limit_error", "message": error.brief}}
-    else:
-        details = {"type": "invalid_request_error", "param": None, "code": error.code}
-        body = {"error": {"message": error.brief, **details}}
-    return JSONResponse(body, error.http_status, {"Retry-After": "1"})

@@ -1,30 +1,29 @@
-"""Whether any replica can serve, known quickly even while the replicas are busy."""
+"""Whether another process can serve, known quickly even while that process is busy."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Sequence
-
-logger = logging.getLogger(__name__)
-
-_WAIT_S = 0.3
+import contextvars
+from collections.abc import Awaitable, Callable
 
 
 class Readiness:
-    def __init__(self, ask_replicas: Callable[[], Awaitable[Sequence[object]]]) -> None:
-        self._ask_replicas = ask_replicas
+    def __init__(self, ask: Callable[[], Awaitable[bool]], wait_s: float) -> None:
+        self.last_answer: bool | None = None
+        self._ask = ask
+        self._wait_s = wait_s
         self._asking: asyncio.Task[None] | None = None
-        self._is_ready: bool | None = None
 
     async def get(self) -> bool:
-        """All callers share one question. If its answer is late, they get the one before."""
-        if not self._asking or self._asking.done():
-            self._asking = asyncio.create_task(self._ask())
-        await asyncio.wait([self._asking], timeout=None if self._is_ready is None else _WAIT_S)
-        return bool(self._is_ready)
+        """If the answer takes longer than `wait_s`, this gives the one before."""
+        timeout = None if self.last_answer is None else self._wait_s
+        await asyncio.wait([self.refresh()], timeout=timeout)
+        return bool(self.last_answer)
 
-    async def _ask(self) -> None:
-        was_ready, self._is_ready = self._is_ready, bool(await self._ask_replicas())
-        if was_ready and not self._is_ready:
-            logger.error("No replica can serve.")
-        elif was_ready is False and self._is_ready:
-            logger.info("A replica can serve again.")
+    def refresh(self) -> asyncio.Task[None]:
+        """All callers share one question."""
+        if not self._asking or self._asking.done():
+            # In an empty context, or Serve would take its call for part of the current request.
+            self._asking = asyncio.create_task(self._update(), context=contextvars.Context())
+        return self._asking
+
+    async def _update(self) -> None:
+        self.last_answer = await self._ask()

@@ -11,8 +11,7 @@ import httpx
 import pytest
 from starlette.responses import Response
 
-from specray.api.dialects.anthropic import replies as anthropic
-from specray.api.dialects.openai import replies as openai
+from specray.api.dialects.http_errors import anthropic_error, openai_error
 from specray.api.limits import MAX_BODY_BYTES, MAX_ITEMS
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.serve import admission, proxy, ray_compat
@@ -107,8 +106,8 @@ def test_a_refusal_has_the_body_of_its_dialect(run):
     async def scenario(gateway):
         await gateway.fill()
         for path, body in [
-            ("/v1/completions", openai.error_body(FULL, 429, "queue_full")),
-            ("/v1/messages", anthropic.error_body(FULL, 429)),
+            ("/v1/completions", openai_error(FULL, 429, "queue_full", None)),
+            ("/v1/messages", anthropic_error(FULL, 429)),
         ]:
             reply = await gateway.http.post(path)
             assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")

@@ -64,8 +64,8 @@ def test_replicas_share_a_family_and_a_new_one_counts_as_a_restart():
         return {name: [CounterMetricFamily("specray:x", "", 3)] for name in names}
 
     exporter = MetricsExporter('a "model"')
-    exporter.render(replicas("a", "b"), 0)
-    lines = exporter.render(replicas("a", "c"), 0).decode().splitlines()
+    exporter.render(replicas("a", "b"), 0, False)
+    lines = exporter.render(replicas("a", "c"), 0, False).decode().splitlines()
     assert lines.count("# TYPE specray:x_total counter") == 1
     assert r'specray:x_total{model_name="a \"model\"",replica="c"} 3.0' in lines
     assert r'specray:replica_restarts_total{model_name="a \"model\""} 1.0' in lines
@@ -74,7 +74,7 @@ def test_replicas_share_a_family_and_a_new_one_counts_as_a_restart():
 def test_restarts_do_not_fall_when_a_replica_that_missed_a_scrape_answers_again():
     exporter, counts = MetricsExporter("m"), []
     for names in ["a", "b", "ab", "abc", "abd"]:
-        page = exporter.render(dict.fromkeys(names, ()), 0).decode()
+        page = exporter.render(dict.fromkeys(names, ()), 0, False).decode()
         counts.append(float(re.search(r"replica_restarts_total\{.*\} (.*)", page)[1]))
     assert counts == [0, 1, 1, 1, 1]
 

@@ -269,7 +269,8 @@ def test_a_batch_frees_its_buffers_however_it_ends_and_no_sooner(fails, is_cance
         return outcome
 
     outcome = asyncio.run(run())
-    assert freed and outcome.cancelled() == is_cancelled
+    assert freed
+    assert outcome.cancelled() == is_cancelled
     assert is_cancelled or outcome.exception() is (error if fails else None)
 
 
@@ -308,4 +309,5 @@ def test_every_batch_of_an_abandoned_grpc_stream_runs_to_its_end(monkeypatch):
 
     asyncio.run(abandon())
     assert [type(failure) for failure in failures] == [cygrpc.ExecuteBatchError]
-    assert batches and all(batch.cr_frame is None for batch in batches)
+    assert batches
+    assert all(batch.cr_frame is None for batch in batches)

@@ -1,6 +1,7 @@
 """Spans, as a collector on loopback receives them."""
 
 import contextlib
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -16,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import (
 from specray.api.proto.inference_pb2 import GenerateRequest
 from specray.api.proto.inference_pb2_grpc import InferenceStub
 from tests.support.in_process import InProcessServer
-from tests.support.server import wait_for
+from tests.support.server import Server, wait_for
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
@@ -85,3 +86,29 @@ def test_spans_continue_the_callers_trace(tiny, collector, monkeypatch):
     times = [answered.start_time_unix_nano, *times, answered.end_time_unix_nano]
     assert times == sorted(times)
     assert "secret" not in str(exports)
+
+
+@pytest.mark.ray
+def test_under_ray_a_json_line_names_the_span_in_the_log_and_in_the_file(
+    tiny, tmp_path, monkeypatch
+):
+    def read_lines(path):
+        return [json.loads(line) for line in path.read_text().splitlines() if line.startswith("{")]
+
+    def requests(path):
+        return [line for line in read_lines(path) if line["message"] == "request"]
+
+    monkeypatch.setenv("SPECRAY_LOG_FILE", str(file := tmp_path / "file"))
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")  # so only the stop sends the spans
+    exports, headers = [], {"traceparent": f"00-{TRACE}-{CALLER}-01", "x-request-id": "mine"}
+    with (
+        grpc_collector(exports) as endpoint,
+        Server(tmp_path, tiny, "--log-format=json", "--otlp-traces-endpoint", endpoint) as server,
+    ):
+        server.http.post("/v1/completions", json={"prompt": "hi"}, headers=headers)
+        (line,) = wait_for(lambda: requests(server.log), 30, "the request's line")
+    assert (line["id"], line["trace_id"], line["role"]) == ("mine", TRACE, "gateway")
+    assert requests(file) == [line]
+    assert {"gateway", "router"} <= {line["role"] for line in read_lines(file)}
+    spans = exports[0].resource_spans[0].scope_spans[0].spans
+    assert [span.trace_id.hex() for span in spans] == [TRACE] * 4

@@ -14,10 +14,8 @@ from starlette.requests import ClientDisconnect
 from specray.api import page
 from specray.api.backend import Backend
 from specray.api.dialects import openapi
-from specray.api.dialects.anthropic import replies as anthropic_replies
 from specray.api.dialects.anthropic import routes as anthropic
-from specray.api.dialects.http import Json
-from specray.api.dialects.openai import replies as openai_replies
+from specray.api.dialects.http_errors import error_body, error_response
 from specray.api.dialects.openai import routes as openai
 from specray.api.dialects.recording import RecordingMiddleware, path_within_app
 from specray.api.dialects.responses import routes as responses
@@ -25,11 +23,6 @@ from specray.api.record import CANCELLED, ID_HEADER, RequestRecord
 from specray.errors import InvalidRequestError, SpecrayError
 
 _CLIENT_GONE = 499
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
 
 
 def build_routes(backend: Backend, allowed_origins: Sequence[str] = ()) -> FastAPI:
@@ -87,14 +80,12 @@ def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(SpecrayError)
     async def refuse(request: Request, error: SpecrayError) -> Response:
         RequestRecord.current().note_failure(error)
-        status = error.http_status
-        body = _error_body(request, error.brief, status, error.code, error.param)
-        return JSONResponse(body, status, _HEADERS.get(status))
+        return error_response(path_within_app(request.scope), error)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         RequestRecord.current().error = InvalidRequestError.code
-        body = _error_body(request, error.detail, error.status_code)
+        body = error_body(path_within_app(request.scope), error.detail, error.status_code)
         return JSONResponse(body, error.status_code, error.headers)
 
     @app.exception_handler(ClientDisconnect)
@@ -105,12 +96,3 @@ def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> Response:
         return await refuse(request, SpecrayError("the server failed; its log has the cause"))
-
-
-def _error_body(
-    request: Request, message: str, status: int, code: str | None = None, param: str | None = None
-) -> Json:
-    """The path decides the dialect, since a request that no route takes has nothing else."""
-    if path_within_app(request.scope).startswith(anthropic.PATH):
-        return anthropic_replies.error_body(message, status, param)
-    return openai_replies.error_body(message, status, code, param)

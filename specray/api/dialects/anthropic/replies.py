@@ -12,15 +12,9 @@ from specray.api.dialects.anthropic.requests import MessagesBody
 from specray.api.dialects.anthropic.signature import write_signature
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
+from specray.api.dialects.http_errors import anthropic_error
 from specray.errors import SpecrayError
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 # For each kind of block, the type of its deltas and the field that holds their text.
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -28,15 +22,6 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def error_body(message: str, status: int, param: str | None = None) -> Json:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    error: Json = {"type": kind, "message": message}
-    if param == "thread":
-        # The SDK's tool runner asks for a thread, and only on this code does it go on without one.
-        error["details"] = {"error_code": "thread_unsupported_request"}
-    return {"type": "error", "error": error}
 
 
 class MessageReply:
@@ -70,7 +55,7 @@ class MessageReply:
             yield _event("message_stop")
 
     def error_events(self, error: SpecrayError) -> Iterator[str]:
-        yield event(error_body(error.brief, error.http_status), "error")
+        yield event(anthropic_error(error.brief, error.http_status), "error")
 
     def _whole_block(self, block: Block) -> Json:
         if block.kind == "text":

@@ -9,12 +9,11 @@ from specray.api.backend import Backend
 from specray.api.dialects.anthropic.replies import MessageReply
 from specray.api.dialects.anthropic.requests import CountBody, MessagesBody
 from specray.api.dialects.http import answer, read_body
-
-PATH = "/v1/messages"
+from specray.api.dialects.http_errors import ANTHROPIC_PATH
 
 
 def add_routes(routes: APIRouter, backend: Backend) -> None:
-    @routes.post(PATH)
+    @routes.post(ANTHROPIC_PATH)
     async def messages(request: Request) -> Response:
         body = await read_body(request, MessagesBody)
         if cap := backend.frontend.max_tokens:  # so that reaching it is reported as `max_tokens`
@@ -23,7 +22,7 @@ def add_routes(routes: APIRouter, backend: Backend) -> None:
         # Translating a long conversation on the event loop would hold up other streams.
         return await answer(backend, request, await asyncio.to_thread(body.to_query), reply)
 
-    @routes.post(f"{PATH}/count_tokens")
+    @routes.post(f"{ANTHROPIC_PATH}/count_tokens")
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request, CountBody)
         backend.find_profile(body.model)

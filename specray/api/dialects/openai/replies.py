@@ -9,19 +9,13 @@ from dataclasses import asdict
 
 from specray.api.completion import Completion
 from specray.api.dialects.http import Json, event
+from specray.api.dialects.http_errors import openai_error
 from specray.api.dialects.openai.logprobs import CompletionLogprobs, describe_chat, describe_prompt
 from specray.api.dialects.openai.requests import GenerationBody
 from specray.errors import SpecrayError
 
 _DONE = "data: [DONE]\n\n"
 _COMPLETION_DETAILS = "accepted_prediction_tokens", "rejected_prediction_tokens", "reasoning_tokens"
-
-
-def error_body(
-    message: str, status: int, code: str | None = None, param: str | None = None
-) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class Reply:
@@ -52,7 +46,7 @@ class Reply:
             yield _DONE
 
     def error_events(self, error: SpecrayError) -> Iterator[str]:
-        yield event(error_body(error.brief, error.http_status, error.code, error.param))
+        yield event(openai_error(error.brief, error.http_status, error.code, error.param))
         yield _DONE
 
     def _chunks(self, piece: Completion) -> Iterator[Json]:

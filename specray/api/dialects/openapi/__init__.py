@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastapi import FastAPI
 
 from specray import errors
-from specray.api.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
+from specray.api.dialects.http_errors import ANTHROPIC_PATH
 from specray.api.dialects.openapi.replies import describe_replies
 from specray.api.dialects.openapi.requests import describe_requests
 from specray.api.dialects.openapi.schema import INTEGER, OBJECT, STRING, Schema, any_of, enum, ref

@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 from specray.api.completion import Completion, Delta, Usage
 from specray.api.dialects.blocks import Block, BlockEvent, BlockSplitter
 from specray.api.dialects.http import Json, event
+from specray.api.dialects.http_errors import openai_error
 from specray.api.dialects.openai.logprobs import Deferred, describe_chat
-from specray.api.dialects.openai.replies import error_body
 from specray.api.dialects.responses.requests import ResponsesBody
 from specray.api.dialects.responses.tools import list_functions, qualify
 from specray.errors import SpecrayError
@@ -74,7 +74,7 @@ class ResponsesReply:
 
     def error_events(self, error: SpecrayError) -> Iterator[str]:
         """Clients look in different places. The `openai` package raises only on a key `error`."""
-        body = error_body(error.brief, error.http_status, error.code, error.param)
+        body = openai_error(error.brief, error.http_status, error.code, error.param)
         yield self._event("error", code=error.code, message=error.brief, param=error.param, **body)
         code = "invalid_prompt" if error.http_status < 500 else "server_error"
         response = self._response("failed", self._splitter.blocks)
