@@ -34,6 +34,7 @@ class _Probation:
     """Requests begin their last attempt one at a time, so one that kills replicas fails alone."""
 
     def __init__(self, lock: asyncio.Lock) -> None:
+        self.is_passed = False
         self._lock = lock
         self._holds = False
         self._timer: asyncio.TimerHandle | None = None
@@ -41,14 +42,18 @@ class _Probation:
     async def begin(self) -> None:
         self._holds = await self._lock.acquire()
 
-    def end_soon(self) -> None:
+    def pass_soon(self) -> None:
         if self._holds and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_PROBATION_S, self.end)
+            self._timer = asyncio.get_running_loop().call_later(_PROBATION_S, self._pass)
 
     def end(self) -> None:
         if self._holds:
             self._holds = False
             self._lock.release()
+
+    def _pass(self) -> None:
+        self.is_passed = self._holds
+        self.end()
 
 
 class Relay:
@@ -58,6 +63,7 @@ class Relay:
         self._model = model
         self._retries = retries
         self._last_attempt = asyncio.Lock()
+        self._num_blamed = 0  # requests that have failed for losing too many replicas
 
     async def generate(
         self, generation: Generation, streams: bool
@@ -69,6 +75,7 @@ class Relay:
             if 0 < num_losses == self._retries.max_retries:
                 await probation.begin()
                 streams = True
+            num_blamed = self._num_blamed
             call = self._router.generate.options(stream=True, session_id=f"{request_id}-{attempt}")
             messages, answered = call.remote(generation.jobs, streams, self._model), False
             try:
@@ -78,7 +85,7 @@ class Relay:
                     if isinstance(message, SpecrayError):
                         raise message
                     if message:
-                        probation.end_soon()
+                        probation.pass_soon()
                         if ages_s := message[0].ages_s:
                             record.note_start(*ages_s)
                     if pieces := await generation.feed_async(message):
@@ -97,7 +104,9 @@ class Relay:
             finally:
                 probation.end()
                 messages.cancel()
-            num_losses += lost
+            # After a passed probation, a loss is blamed on a later request's probation, if any.
+            has_other_suspect = self._last_attempt.locked() or self._num_blamed > num_blamed
+            num_losses += lost and not (probation.is_passed and has_other_suspect)
             self._check_retries(num_losses, time.monotonic() - last_message_at)
             self.num_resumed += lost
             record.num_resumed += lost
@@ -119,6 +128,7 @@ class Relay:
 
     def _check_retries(self, num_losses: int, waited_s: float) -> None:
         if num_losses > self._retries.max_retries:
+            self._num_blamed += 1
             raise UnavailableError(
                 f"the request lost its replica {num_losses} time(s), which it may have caused"
             )

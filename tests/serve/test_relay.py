@@ -165,3 +165,55 @@ def test_a_request_that_kills_replicas_fails_alone(local, place):
     assert isinstance(results.pop(place), UnavailableError)
     assert results == [each.text for each in local.llm.generate(["one", "two"], sampling)]
     assert routers.num_deaths == 3
+
+
+@pytest.mark.parametrize("is_first_to_notice", [False, True])
+def test_a_request_past_its_probation_outlives_the_next_ones(
+    local, monkeypatch, is_first_to_notice
+):
+    monkeypatch.setattr("specray.serve.relay._PROBATION_S", 0)
+    sampling = SamplingParams(seed=0, max_tokens=30, ignore_eos=True)
+    calls = {prompt: asyncio.Queue() for prompt in ("a", "fatal")}  # each attempt, as it is made
+
+    class Call:
+        def __init__(self, jobs, streams, model):
+            self.job, self.messages = jobs[0], asyncio.Queue()
+            is_fatal = jobs[0].prompt_ids == local.frontend.tokenize("fatal", Options())
+            calls["fatal" if is_fatal else "a"].put_nowait(self)
+
+        async def __anext__(self):
+            if (message := await self.messages.get()) is None:
+                raise ActorDiedError
+            return message
+
+        def cancel(self):
+            local.engine.abort(self.job.id)
+
+        def answer(self, num_steps):
+            local.engine.add(self.job)
+            for _ in range(num_steps):
+                if local.engine.has_work:
+                    self.messages.put_nowait(local.engine.step())
+
+    async def ask(relay, prompt):
+        batches = relay.generate(local.frontend.start(Query([(prompt, sampling)])), streams=False)
+        return join([piece async for batch in batches for piece in batch])[0].text
+
+    async def run():
+        generate = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=Call))
+        relay = Relay(SimpleNamespace(generate=generate), "", RetryPolicy(60, 1, 60))
+        answer, refusal = (asyncio.create_task(ask(relay, prompt)) for prompt in calls)
+        for queue in calls.values():
+            (await queue.get()).messages.put_nowait(None)
+        (innocent := await calls["a"].get()).answer(2)
+        fatal = await calls["fatal"].get()
+        for call in (innocent, fatal) if is_first_to_notice else (fatal, innocent):
+            call.messages.put_nowait(None)
+            await asyncio.sleep(0.01)
+        with pytest.raises(UnavailableError, match="lost its replica 2 time"):
+            await refusal
+        assert not answer.done()
+        (await calls["a"].get()).answer(100)
+        return await answer
+
+    assert asyncio.run(run()) == local.llm.generate("a", sampling)[0].text
