@@ -67,4 +67,4 @@ def test_the_store_forgets_the_oldest_answers(tiny):
     llm = alphabets(tiny, lookup_store_tokens=30)
     assert [accepted(llm, prompt) for prompt in (20, 40, 60, 40, 20)] == [0, 0, 0, 8, 0]
     store = llm._engine.speculator.selector.proposers["lookup"]._store
-    assert len({id(tokens) for tokens, _ in store._places.values()}) == 2
+    assert len({id(tokens) for shard in store._shards for tokens, _ in shard.values()}) == 2

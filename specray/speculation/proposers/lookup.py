@@ -11,6 +11,9 @@ from specray.speculation.proposers import ngrams
 # Where the matched ending reaches back into the prompt, only this many of those tokens raise the
 # confidence. A chat's prompt ends with the template's markers, which precede every reply alike.
 _COUNTED_OF_PROMPT = 2
+# A dict whose keys come and go is rebuilt from time to time. With one for the whole store, that
+# would hold up a step for 20 ms, and leave holes of megabytes in the heap.
+_NUM_SHARDS = 256
 
 
 class _Match(NamedTuple):
@@ -91,22 +94,24 @@ class _AnswerStore:
         self._capacity = capacity
         self._size = 0
         self._answers: deque[tuple[str, list[int]]] = deque()
-        self._places: dict[tuple[str, int], tuple[list[int], int]] = {}
+        # By the salt and a run's hash: the latest answer that has the run, and where it ends.
+        self._shards: list[dict[tuple[str, int], tuple[list[int], int]]] = [
+            {} for _ in range(_NUM_SHARDS)
+        ]
 
     def find(self, salt: str, suffix: int) -> tuple[list[int], int | None]:
-        return self._places.get((salt, suffix), ([], None))
+        return self._shards[suffix % _NUM_SHARDS].get((salt, suffix), ([], None))
 
     def add(self, salt: str, tokens: list[int]) -> None:
         if not min(ngrams.SIZES) < len(tokens) <= self._capacity:
             return
         self._answers.append((salt, tokens))
         self._size += len(tokens)
-        self._places.update(
-            ((salt, run), (tokens, end)) for run, end in ngrams.runs(tokens, 0, len(tokens))
-        )
+        for run, end in ngrams.runs(tokens, 0, len(tokens)):
+            self._shards[run % _NUM_SHARDS][salt, run] = tokens, end
         while self._size > self._capacity:
             salt, oldest = self._answers.popleft()
             self._size -= len(oldest)
             for run, _ in ngrams.runs(oldest, 0, len(oldest)):
                 if self.find(salt, run)[0] is oldest:
-                    del self._places[salt, run]
+                    del self._shards[run % _NUM_SHARDS][salt, run]
