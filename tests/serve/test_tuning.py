@@ -5,6 +5,7 @@ import math
 import os
 import signal
 
+import psutil
 import pytest
 import yaml
 
@@ -149,8 +150,10 @@ def test_a_gateway_that_restarts_gets_the_reloaded_settings(tiny, tmp_path):
             return server.status()["tuning"]["num_speculative_tokens"] == 1
 
     def find_gateway():
-        children = server.process.children(recursive=True)
-        return next(each for each in children if ":Gateway" in " ".join(each.cmdline()))
+        for child in server.process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if ":Gateway" in " ".join(child.cmdline()):
+                    return child
 
     (config := tmp_path / "config.yaml").write_text("num_speculative_tokens: 4")
     with Server(tmp_path, tiny, "--config", config) as server:
