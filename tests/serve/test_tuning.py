@@ -154,6 +154,7 @@ def test_a_gateway_that_restarts_gets_the_reloaded_settings(tiny, tmp_path):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if ":Gateway" in " ".join(child.cmdline()):
                     return child
+        return None
 
     (config := tmp_path / "config.yaml").write_text("num_speculative_tokens: 4")
     with Server(tmp_path, tiny, "--config", config) as server:
