@@ -15,9 +15,18 @@ from specray.cli import app
 from specray.cli.serve import read_settings
 from specray.config import CommandConfig
 from tests.support.commands import run
+from tests.support.in_process import InProcessServer
 from tests.support.marks import need
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def in_process_server(tiny, tiny_draft):
+    """Greedy, since the examples give no seed, and a sampled answer can be empty."""
+    settings = {"served_model_name": "tiny", "override_generation_config": {"temperature": 0}}
+    with InProcessServer(model=tiny, speculative_model=tiny_draft, **settings) as running:
+        yield running
 
 
 def examples(language):
