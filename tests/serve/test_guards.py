@@ -202,8 +202,7 @@ def test_the_excess_of_a_burst_is_refused_without_the_gateway(server):
     def ask():
         return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
 
-    children = server.process.children(recursive=True)
-    (gateway,) = (each for each in children if "Gateway" in "".join(each.cmdline()[:1]))
+    gateway = server.gateway()
     limit, excess, before = MAX_NUM_SEQS + MAX_QUEUED, 10, server.metrics(code="queue_full")
     assert server.http.get("/health").is_success
     with ThreadPoolExecutor(limit + excess) as pool:

@@ -5,7 +5,6 @@ import math
 import os
 import signal
 
-import psutil
 import pytest
 import yaml
 
@@ -149,20 +148,13 @@ def test_a_gateway_that_restarts_gets_the_reloaded_settings(tiny, tmp_path):
         with contextlib.suppress(ValueError):  # while it restarts, the proxy answers in plain text
             return server.status()["tuning"]["num_speculative_tokens"] == 1
 
-    def find_gateway():
-        for child in server.process.children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if ":Gateway" in " ".join(child.cmdline()):
-                    return child
-        return None
-
     (config := tmp_path / "config.yaml").write_text("num_speculative_tokens: 4")
     with Server(tmp_path, tiny, "--config", config) as server:
         config.write_text("num_speculative_tokens: 1")
         server.process.send_signal(signal.SIGUSR1)
         wait_for(lambda: "read again" in server.log.read_text(), 60, "the reload")
-        (gateway := find_gateway()).kill()
+        (gateway := server.gateway()).kill()
         wait_for(lambda: not is_alive(gateway), 30, "the Gateway's end")
         wait_for(tuned, 120, "the new Gateway to have the settings", pause=0.3)
-        find_gateway().kill()
+        server.gateway().kill()
     assert server.process.returncode == 0, "without a Gateway to drain, it still stops cleanly"

@@ -139,6 +139,16 @@ class Server(Service):
     def ended(self):
         return self.process.poll() is not None
 
+    def gateway(self):
+        """Its process. /status lists only the replicas'."""
+        found = []
+        for child in self.process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "Gateway" in "".join(child.cmdline()[:1]):
+                    found.append(child)
+        (gateway,) = found
+        return gateway
+
     def stop(self, number=signal.SIGTERM):
         """Returns the processes that it left behind."""
         if self.ended():
